@@ -10,10 +10,11 @@ from pathlib import Path
 from .allocator import pause_gc
 from .config.parser import FIELDS, add_flags, parse_flags, parse_positive_int
 from .errors import UserError, make_unknown_name_error, run_command
+from .progress import ProgressBar, report_wait
 from .storage.run_directory import RunDirectory
 from .tables import format_table
 
-__all__ = ["add_reading_flags", "main", "parse_positive_int", "run_command"]
+__all__ = ["ProgressBar", "add_reading_flags", "main", "parse_positive_int", "report_wait", "run_command"]
 
 # The modules of the `analysis` package that are commands. It is a client of this package, so they are run by name.
 ANALYSES = {
