@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 VIEWER_PACKAGES ?= .peers/viewer
 BIN := $(VENV)/bin
 
-.PHONY: install peers demo control test test-all lint compile-kernels
+.PHONY: install peers demo control test test-slow test-all lint compile-kernels
 
 install: $(VENV)/.installed
 
@@ -57,8 +57,10 @@ PYTEST = $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile --no-l
 test: install
 	$(PYTEST) -m "not slow"
 
-test-all: install
-	$(PYTEST)
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 compile-kernels: install
 	$(BIN)/python -m benchmarks.compile_kernels

@@ -1,4 +1,4 @@
-"""Compile every Triton kernel configuration for sm_80 and sm_90, with no GPU, and check its resources.
+"""Compile every Triton kernel configuration for NVIDIA and AMD targets, with no GPU, and check its resources.
 
 python -m benchmarks.compile_kernels
 """
@@ -17,11 +17,20 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from dictlearn.tables import format_table
+from dictlearn_kernels import GpuTarget
 from dictlearn_kernels.gpu import backward, decode, encode, rounding, segments
-from dictlearn_kernels.gpu.launch import COMPILER_OPTIONS
+from dictlearn_kernels.gpu.launch import get_compiler_options
 
-MAX_SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_80 binaries also run on sm_86 and sm_89, which have 99 KB
-TYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+# Per program, on a T4, an A100, an RTX 3090, an H100, a B200 and an MI300.
+MAX_SHARED_BYTES: dict[int | str, int] = {
+    75: 64 << 10,
+    80: 163 << 10,
+    86: 99 << 10,
+    90: 227 << 10,
+    100: 227 << 10,
+    "gfx942": 64 << 10,
+}
+TYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 INDEX_POINTER_TYPES = dict.fromkeys(
     [
         "flat_ptr",
@@ -47,20 +56,27 @@ class KernelConfig(NamedTuple):
     uses_tensor_cores: bool
 
 
-def list_configs(arch: int) -> Iterator[KernelConfig]:
+def _get_target(arch: int | str) -> GpuTarget:
+    return GpuTarget("cuda" if isinstance(arch, int) else "hip", arch)
+
+
+def list_configs(arch: int | str) -> Iterator[KernelConfig]:
+    target = _get_target(arch)
+    type_names = {dtype: TYPE_NAMES[dtype] for dtype in (torch.float32, target.product_dtype)}
+    state_names = ["fp32", "bf16"] if target.has_bfloat16 else ["fp32"]
     yield KernelConfig("segment sum", segments.segment_sum_kernel, {}, segments.SETTINGS, False)
-    for width, (dtype, name) in product(WIDTHS, TYPE_NAMES.items()):
+    for width, (dtype, name) in product(WIDTHS, type_names.items()):
         constants = {"WIDTH": width, **decode.get_launch_settings(width)}
         yield KernelConfig(f"decode {width} {name}", decode.decode_kernel, {"weight_ptr": name}, constants, False)
         constants = {"WIDTH": width, **rounding.SCALE_SETTINGS}
         yield KernelConfig(f"scale {width} {name}", rounding.scale_rows_kernel, {"weight_ptr": name}, constants, False)
         for counts_rows in False, True:
-            constants = {"WIDTH": width, "COUNTS_ROWS": counts_rows, **encode.get_launch_settings(dtype, width, arch)}
+            constants = {"WIDTH": width, "COUNTS_ROWS": counts_rows, **encode.get_launch_settings(dtype, width, target)}
             title = f"encode {width} {name}" + " counts_rows" * counts_rows
-            yield KernelConfig(title, encode.encode_kernel, {"x_ptr": name, "weight_ptr": name}, constants, True)
-        for state, (adam, tied), dots in product(
-            TYPE_NAMES.values(), [(False, 0), (True, 0), (True, 1)], (False, True)
-        ):
+            yield KernelConfig(
+                title, encode.encode_kernel, {"x_ptr": name, "weight_ptr": name}, constants, target.has_bfloat16
+            )
+        for state, (adam, tied), dots in product(state_names, [(False, 0), (True, 0), (True, 1)], (False, True)):
             pointer_types = {
                 "upstream_ptr": name,
                 "dots_ptr": name,
@@ -72,7 +88,7 @@ def list_configs(arch: int) -> Iterator[KernelConfig]:
             pointer_types |= {"exp_avg_ptr": state, "exp_avg_sq_ptr": state} if adam else {}
             flags = {"ADAM": adam, "TIED_SITES": tied, "DOTS": dots}
             enabled = [key.lower() for key, value in flags.items() if value]
-            constants = {"WIDTH": width, **flags, **backward.get_launch_settings(dtype, width)}
+            constants = {"WIDTH": width, **flags, **backward.get_launch_settings(dtype, width, target)}
             title = " ".join([f"backward {width} {name}, {state} state", *enabled])
             yield KernelConfig(
                 title, backward.backward_kernel, pointer_types, constants, constants["BLOCK_FEATURES"] > 1
@@ -80,7 +96,7 @@ def list_configs(arch: int) -> Iterator[KernelConfig]:
 
 
 def measure_resources(
-    kernel: Any, pointer_types: dict[str, str], constants: dict[str, Any], arch: int
+    kernel: Any, pointer_types: dict[str, str], constants: dict[str, Any], arch: int | str
 ) -> dict[str, Any]:
     """Compile `kernel` for `arch`, and return its use of registers, spills, shared memory and tensor cores."""
     options = {key: value for key, value in constants.items() if key.startswith("num_")}
@@ -102,7 +118,19 @@ def measure_resources(
     source = ASTSource(
         kernel, signature, {key: value for key, value in constants.items() if key not in options}, aligned
     )
-    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options | COMPILER_OPTIONS)
+    vendor = _get_target(arch).vendor
+    target = GPUTarget(vendor, arch, 32 if vendor == "cuda" else 64)
+    compiled = triton.compile(source, target, options | get_compiler_options(vendor))
+    if vendor == "hip":
+        counts = {
+            key: int(value) for key, value in re.findall(r"; (NumVgprs|ScratchSize): (\d+)", compiled.asm["amdgcn"])
+        }
+        return {
+            "registers": counts["NumVgprs"],
+            "spilled bytes": counts["ScratchSize"],
+            "shared bytes": compiled.metadata.shared,
+            "tensor cores": "v_mfma" in compiled.asm["amdgcn"],
+        }
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -121,13 +149,13 @@ def main() -> None:
     for arch, max_shared_bytes in MAX_SHARED_BYTES.items():
         for title, kernel, pointer_types, constants, uses_tensor_cores in list_configs(arch):
             usage = measure_resources(kernel, pointer_types, constants, arch)
-            rows.append({"kernel": title, "arch": f"sm_{arch}", **usage})
+            rows.append({"kernel": title, "arch": arch, **usage})
             if (
                 usage["spilled bytes"]
                 or usage["shared bytes"] > max_shared_bytes
                 or usage["tensor cores"] != uses_tensor_cores
             ):
-                failures.append(f"{title} on sm_{arch}")
+                failures.append(f"{title} on {arch}")
     print(format_table(rows))
     if failures:
         sys.exit("spills, too much shared memory or the wrong arithmetic units: " + "; ".join(failures))

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .errors import UserError, require_posix
+
 if TYPE_CHECKING:
     from .activation_iterator import ActivationIterator
     from .attribution.circuit import merge_graphs
@@ -11,7 +13,6 @@ if TYPE_CHECKING:
     from .config.schema import Config
     from .dictionary.loading import load
     from .dictionary.module import Dictionary
-    from .errors import UserError
     from .features.ids import Feature
     from .graph_viewer.command import write_graph_page
     from .interface import Features
@@ -45,7 +46,6 @@ _MODULES = {
     "Feature": "features.ids",
     "Features": "interface",
     "LanguageModel": "model.language_model",
-    "UserError": "errors",
     "ablate_group": "attribution.group_effects",
     "load": "dictionary.loading",
     "load_config": "training.config_resolution",
@@ -60,4 +60,5 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'dictlearn' has no attribute {name!r}")
+    require_posix()
     return getattr(import_module(f".{_MODULES[name]}", __name__), name)

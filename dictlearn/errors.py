@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from .allocator import keep_freed_memory
 
 # Sent by Ctrl-C, torchrun, a closed terminal, and by SLURM and submitit before a time limit.
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+STOP_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+)
 
 
 class UserError(ValueError):
@@ -34,10 +36,17 @@ def get_first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def require_posix() -> None:
+    """Raise UserError on Windows, which lacks the signals, file locks and Triton build that training needs."""
+    if sys.platform == "win32":
+        raise UserError("dictlearn does not run on Windows itself; install and run it in WSL 2 (wsl --install)")
+
+
 def run_command(command: Callable[[], object]) -> None:
     """Call `command`, and convert a UserError, OSError or Interrupted into a message and exit status 1."""
-    keep_freed_memory()
     try:
+        require_posix()
+        keep_freed_memory()
         command()
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -4,10 +4,11 @@ from functools import cache
 
 import torch
 
-from dictlearn_kernels import KernelDispatcher
+from dictlearn_kernels import KernelDispatcher, KernelLaunchError
 from dictlearn_kernels.check import find_mismatches
 
 from ..errors import UserError, make_unknown_name_error
+from ..progress import report_wait
 
 BACKENDS = "auto", "cpu", "triton", "dense", "reference"
 
@@ -23,15 +24,21 @@ def create_verified_kernels(
         raise make_unknown_name_error("back end", backend, BACKENDS)
     if backend == ("cpu" if device.type != "cpu" else "triton"):
         raise UserError(f"backend={backend!r} does not run on device {device}")
-    kernels = KernelDispatcher(device, backend, dtype)
-    if kernels.name == "triton" and (mismatches := _check_triton(device, dtype, state_dtype)):
-        raise UserError(
-            f"the Triton kernels disagree with the reference on this device ({', '.join(mismatches)}). "
-            "Please report this bug. As a workaround, use --backend dense, or --train.backend dense for training"
-        )
+    try:
+        kernels = KernelDispatcher(device, backend, dtype)
+        if kernels.name == "triton" and (failure := _check_triton(kernels.device, dtype, state_dtype)):
+            kernels.fall_back_to_dense(KernelLaunchError(failure))
+    except KernelLaunchError as error:
+        raise UserError(f"backend={backend!r} cannot run on {device} ({error}); use auto or dense") from None
     return kernels
 
 
 @cache
-def _check_triton(device: torch.device, dtype: torch.dtype, state_dtype: torch.dtype) -> list[str]:
-    return find_mismatches(KernelDispatcher(device, "triton", dtype), state_dtype)
+def _check_triton(device: torch.device, dtype: torch.dtype, state_dtype: torch.dtype) -> str | None:
+    """Return the reason why the Triton kernels are unusable on `device`, or None."""
+    try:
+        with report_wait("Compiling and checking the kernels"):
+            mismatches = find_mismatches(KernelDispatcher(device, "triton", dtype), state_dtype)
+    except KernelLaunchError as error:
+        return str(error)
+    return f"they disagree with the reference in: {', '.join(mismatches)}" if mismatches else None

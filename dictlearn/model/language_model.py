@@ -242,6 +242,10 @@ class LanguageModel:
             for weight in {*self.blocks[block_count:].parameters()} - {*self.blocks[:block_count].parameters()}:
                 weight.data = weight.new_empty(0)
             self.module.set_output_embeddings(nn.Identity())
+        self.move_to_device(device)
+
+    def move_to_device(self, device: torch.device) -> None:
+        """Move the weights, and this object's tensors, to `device`."""
         if device != self.device:
             self.module.to(device)
         self.device, self.probe_ids = get_input_device(self.module), self.probe_ids.to(device)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,22 @@ from torch import nn
 
 from ..allocator import pause_gc
 from ..errors import UserError, get_first_line
+from ..progress import ProgressBar, report_wait
+
+
+def _create_progress_bar(_: Any, arguments: tuple, options: dict[str, Any]) -> ProgressBar:
+    """Replace a bar of transformers, which would be printed however short the wait."""
+    return ProgressBar(options.get("desc", "Loading"), *arguments[:1], total=options.get("total"))
 
 
 @contextmanager
 def _wrap_load_failure(description: str) -> Iterator[Any]:
     """Yield the transformers module, and convert any exception to a UserError that names `description`."""
     try:
-        with pause_gc():
+        with pause_gc(), report_wait(f"Loading {description}"), ExitStack() as hooks:
             import transformers
 
-            transformers.logging.disable_progress_bar()
+            hooks.callback(transformers.logging.set_tqdm_hook, transformers.logging.set_tqdm_hook(_create_progress_bar))
             yield transformers
     except UserError:
         raise

@@ -1,17 +1,23 @@
 """Output directories. One process writes to each, and its files appear together, once all are complete."""
 
+import errno
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
 
-from filelock import FileLock, Timeout
+import filelock
 
 from ..errors import UserError
+from ..progress import report_wait
 from .files import find_existing_ancestor, sync_path, sync_tree
 
 LOCK_NAME, STAGING_NAME, COMPLETE_NAME = ".lock", ".partial", ".complete"
+LEASE_SUFFIX = "-lease"
+LEASE_SECONDS = 30.0  # A lease that is not renewed for this long belongs to a dead process.
 
 
 def require_writable(directory: Path) -> None:
@@ -20,11 +26,31 @@ def require_writable(directory: Path) -> None:
         raise UserError(f"cannot write to {directory}; choose another --out")
 
 
+def _supports_flock(directory: Path) -> bool:
+    """Return False on a file system without flock, such as Lustre mounted with noflock."""
+    import fcntl
+
+    with TemporaryFile(dir=directory) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True
+
+
+def _create_lock(path: Path, is_blocking: bool, **options: Any) -> filelock.BaseFileLock:
+    """Return a lock that a killed process, on any host, does not keep: flock, or else a lease that a thread renews."""
+    if _supports_flock(path.parent):
+        return filelock.FileLock(path, timeout=-1 if is_blocking else 0, **options)
+    timeout = -1 if is_blocking else 1.2 * LEASE_SECONDS
+    return filelock.SoftFileLease(f"{path}{LEASE_SUFFIX}", lease_duration=LEASE_SECONDS, timeout=timeout, **options)
+
+
 @contextmanager
 def lock_file(path: Path) -> Iterator[None]:
     """Hold an exclusive write lock for `path`, blocking until it is available. It is reentrant within a thread."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.resolve().with_name(".write.lock"), is_singleton=True):
+    with _create_lock(path.resolve().with_name(".write.lock"), is_blocking=True, is_singleton=True):
         yield
 
 
@@ -37,10 +63,11 @@ def lock_directory(directory: Path) -> Iterator[None]:
     require_writable(directory)
     created = [path for path in (directory, *directory.parents) if not path.exists()]
     directory.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(directory / LOCK_NAME, timeout=0)
+    lock = _create_lock(directory / LOCK_NAME, is_blocking=False)
     try:
-        lock.acquire()
-    except Timeout:
+        with report_wait(f"Waiting for the lock on {directory} to expire"):
+            lock.acquire()
+    except filelock.Timeout:
         raise UserError(f"another process is writing to {directory}; wait for it, or choose another --out") from None
     try:
         yield
@@ -90,7 +117,12 @@ def create_output_directory(path: str | Path, is_resumable: bool = False) -> Abs
     directory = Path(path).expanduser().resolve()
 
     def require_empty() -> None:
-        if {entry.name for entry in directory.iterdir()} - {LOCK_NAME, STAGING_NAME, "lost+found"}:
+        if {entry.name for entry in directory.iterdir()} - {
+            LOCK_NAME,
+            LOCK_NAME + LEASE_SUFFIX,
+            STAGING_NAME,
+            "lost+found",
+        }:
             raise UserError(f"{directory} already exists; choose a new or empty directory")
 
     return _stage_output(directory, require_empty, is_resumable)

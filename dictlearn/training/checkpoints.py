@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ..distributed import DistributedContext
+from ..progress import report_wait
 from ..storage.files import get_temporary_path, read_json, sync_tree, write_json
 from ..storage.run_directory import RunDirectory
 from ..storage.run_manifest import RUN_FORMAT_VERSION
@@ -119,7 +120,8 @@ class CheckpointWriter:
             return
         pending_write, self._pending_write = self._pending_write, None
         start_time = time.monotonic()
-        commit_collectively(self._path, self.ranks, pending_write.result)
+        with report_wait(f"Writing the checkpoint of step {self.started_step}"):
+            commit_collectively(self._path, self.ranks, pending_write.result)
         self.cost_seconds += time.monotonic() - start_time + pending_write.result()
         self.saved_step = self.started_step
         if self.ranks.is_main_process:

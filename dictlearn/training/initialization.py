@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from dictlearn_kernels import GpuTarget
+
 from ..activations.sources import Batch, Layout
 from ..config.schema import Config
 from ..dictionary.backend import create_verified_kernels
 from ..dictionary.module import Dictionary
 from ..dictionary.serialization import read_spec
 from ..distributed import DistributedContext
+from ..progress import ProgressBar, report_wait
 from . import checkpoints
 from .normalization import ActivationNormalizer
 from .resource_estimate import SweepEntry, expand_sweep, get_state_dtype
@@ -41,7 +44,7 @@ def initialize_weights(
         getattr(module, name).copy_(value)
     spec, x = module.spec, module.group_inputs(sample.inputs)
     module.threshold.fill_(threshold)
-    for group, span in enumerate(spec.decoder.spans):
+    for group, span in enumerate(ProgressBar("Initializing", spec.decoder.spans, unit="layer")):
         covariance, decoder = x[group].T @ x[group] / x.shape[1], module.w_dec[spec.decoder.get_matrix_slice(group)]
         for first, tokens, encoder in _sample_encoders(
             x[group], spec.features, module.local_feature_range, np.random.default_rng([*seed, group, 3])
@@ -85,13 +88,22 @@ def _sample_encoders(
             yield first, tokens, ROW_NORM * normalize(normalize(x[tokens]) + NOISE * normalize(noise.to(x.device)))
 
 
+def _get_product_dtype(config: Config, layout: Layout, device: torch.device) -> torch.dtype:
+    """Return the input dtype of the dictionary's products. Normalized values, unlike raw ones, fit float16."""
+    is_automatic = device.type == "cuda" and config.train.dtype == "auto"
+    return GpuTarget.from_device(device).product_dtype if is_automatic else layout.dtype
+
+
 def _create_dictionary(entry: SweepEntry, config: Config, layout: Layout, ranks: DistributedContext) -> Dictionary:
     """Create this rank's shard of the dictionary, with zero weights in float32."""
     with ranks.device:
         dictionary = Dictionary(entry.spec, ranks.get_shard_range(entry.spec.features)).requires_grad_(False)
     with ranks.synchronize_errors():
         dictionary.kernels = create_verified_kernels(
-            ranks.device, config.train.backend, layout.dtype, get_state_dtype(config)
+            ranks.device,
+            config.train.backend,
+            _get_product_dtype(config, layout, ranks.device),
+            get_state_dtype(config),
         )
     return dictionary
 
@@ -122,7 +134,8 @@ def create_trainers(
         dictionary.convert_matrices(get_state_dtype(config))
         learners.append(DictionaryTrainer(entry.name, dictionary, config, target_l0, ranks))
         if not config.dictionary.start:
-            learners[-1].fit_decoder_scale(fit_sample)
+            with report_wait("Compiling the kernels"):
+                learners[-1].fit_decoder_scale(fit_sample)
     return learners
 
 
@@ -137,7 +150,7 @@ def restore_trainers(
         learners.append(DictionaryTrainer(entry.name, dictionary, config, entry.target_l0, ranks))
     is_extended = config.step_count > (state["steps"] or config.step_count)
     with ranks.synchronize_errors():
-        for learner in learners:
+        for learner in ProgressBar("Reading the checkpoint", learners, unit="dictionary"):
             checkpoints.restore_checkpoint(checkpoint, learner)
             module = learner.dictionary  # Its dictionary.start may have been trained on other corpora.
             module.spec = replace(

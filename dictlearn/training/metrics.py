@@ -8,14 +8,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ..config.schema import Config
+from ..progress import ProgressBar
 
 logger = logging.getLogger(__name__)
 
@@ -57,9 +56,8 @@ class MetricsLogger(ExitStack):
             if self.file.tell() < length:  # The file has been truncated, possibly within a line.
                 length = path.read_bytes().rfind(b"\n") + 1
             self.file.seek(self.file.truncate(length))
-        create_bar = tqdm if is_main else partial(tqdm, disable=True)  # The main rank's bar follows TQDM_DISABLE.
         self.progress_bar = self.enter_context(
-            create_bar(total=config.step_count, initial=step, unit="step", mininterval=1, smoothing=0)
+            ProgressBar("Training", total=config.step_count, initial=step, unit="step", leave=True)
         )
         if is_main and config.wandb.project:
             self._start_wandb(path, config.wandb.project, config.wandb.mode)

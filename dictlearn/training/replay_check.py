@@ -9,6 +9,7 @@ from dictlearn_kernels import KernelDispatcher
 
 from ..activations.sources import Batch
 from ..dictionary.module import Dictionary
+from ..progress import report_wait
 from .replay import Capture, CudaGraphCapture, report_eager_fallback
 from .train_step import DictionaryTrainer
 
@@ -32,6 +33,7 @@ def _create_small_trainer(learner: DictionaryTrainer) -> DictionaryTrainer:
     dictionary.threshold.fill_(learner.config.dictionary.threshold)
     dictionary.convert_matrices(original.w_dec.dtype)
     dictionary.kernels = KernelDispatcher(device, original.kernels.name, original.kernels.dtype, crossover=1.0)
+    dictionary.kernels.allows_fallback = original.kernels.allows_fallback
     trainer = DictionaryTrainer(learner.name, dictionary, learner.config, GROUP_L0 * spec.group_count, learner.ranks)
     trainer.reviver.tokens_since_active.fill_(2**62)  # Mark all features as dead, so that revival is also compared.
     return trainer
@@ -62,7 +64,9 @@ def enable_replays(learner: DictionaryTrainer, create_capture: Callable[[], Capt
     """Enable CUDA graph replays if they pass the check. Collectives are not captured, so multi-rank runs stay eager."""
     if learner.ranks.world_size > 1 or learner.dictionary.kernels.name != "triton":
         return
-    if reason := find_replay_difference(learner, create_capture()):
+    with report_wait("Compiling and checking the step"):
+        reason = find_replay_difference(learner, create_capture())
+    if reason:
         report_eager_fallback(reason)
     else:
         learner.replays.capture = create_capture()

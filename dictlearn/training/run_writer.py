@@ -14,6 +14,7 @@ from ..dictionary.module import Dictionary
 from ..dictionary.serialization import open_weights, read_spec
 from ..distributed import DistributedContext
 from ..errors import CorruptFileError, UserError
+from ..progress import ProgressBar
 from ..storage.files import commit_atomically, get_temporary_path, write_json, write_text
 from ..storage.outputs import lock_directory
 from ..storage.run_directory import RunDirectory, find_unused_path
@@ -107,7 +108,7 @@ class RunWriter(RunDirectory):
 
         def write_dictionaries() -> None:
             staging.mkdir(exist_ok=True)
-            for name, dictionary in dictionaries.items():
+            for name, dictionary in ProgressBar("Saving", dictionaries.items(), unit="dictionary"):
                 dictionary.write_shard(staging / name)
             if self.ranks.is_main_process and self.dictionaries.exists():
                 self.dictionaries.rename(find_unused_path(self.dictionaries))

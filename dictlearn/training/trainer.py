@@ -189,15 +189,9 @@ class TrainingLoop:
             log.log_warning(f"{outliers:,} tokens far larger than the rest were left out as outliers.")
         self.buffer.close()
         self._begin_checkpoint(log, copy=False)
-        try:
-            held_out = self.source.read_validation_chunks(train.eval_tokens)
-            summary = validation.compute_validation_metrics(
-                self.learners, held_out, self.scaling, self.config.batch_size
-            )
-        except (Interrupted, UserError, OSError):
-            self.checkpoints.finish_write()
-            raise
-        self.checkpoints.finish_write()
+        self.checkpoints.finish_write()  # First, so that a failure in validation loses no step.
+        held_out = self.source.read_validation_chunks(train.eval_tokens)
+        summary = validation.compute_validation_metrics(self.learners, held_out, self.scaling, self.config.batch_size)
         for metrics, corpus in product(summary.values(), self.source.layout.corpora):
             metrics["text"] = corpus.strip_source_path().data.source
         usable = {}

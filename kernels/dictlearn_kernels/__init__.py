@@ -3,6 +3,7 @@
 from .adam import AdamScalars, AdamUpdate
 from .candidates import Candidates
 from .connectivity import LayerConnectivity
+from .devices import GpuTarget, KernelLaunchError
 from .interface import Backend, BackwardOutput
 from .kernels import KernelDispatcher
 from .matmul import linear
@@ -16,7 +17,9 @@ __all__ = [
     "BackwardOutput",
     "Candidates",
     "DensePattern",
+    "GpuTarget",
     "KernelDispatcher",
+    "KernelLaunchError",
     "LayerConnectivity",
     "Pattern",
     "RoundingSeed",

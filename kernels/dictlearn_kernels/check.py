@@ -41,6 +41,7 @@ def find_mismatches(
         assert candidates and candidates.rows
         pattern, pre = candidates.build_pattern()
         assert isinstance(pattern, SparsePattern)
+        entries = pattern.sorted_by_column
         out = torch.zeros_like(upstream)
         backend.decode(pattern, pre, weight, connectivity, out)
         adam = AdamUpdate(torch.ones_like(weight), torch.ones_like(weight), scalars, tied=tied, lr_scales=bias.abs())
@@ -50,9 +51,7 @@ def find_mismatches(
             {
                 "pre-activations": pattern.to_dense(pre),
                 "row lengths": candidates.rows.lengths,
-                "sums by feature": pattern.sum_by_feature(pre)
-                if backend is kernels.sparse
-                else pattern.to_dense(pre).sum(1),
+                "sums by feature": backend.sum_segments(pre, entries.order, entries.starts),
                 "reconstruction": out,
                 "sampled product": pattern.to_dense(gradients.dots),
                 "weight gradient": adam.exp_avg,

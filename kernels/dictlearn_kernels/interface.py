@@ -44,6 +44,9 @@ class Backend(Protocol):
             Candidates that are valid until the next call.
         """
 
+    def sum_segments(self, values: Tensor, order: Tensor, starts: Tensor) -> Tensor:
+        """See `patterns.sum_segments`."""
+
     def scale_rows(self, weight: Tensor, factors: Tensor, row_rounding: RoundingSeed) -> None:
         """Multiply `weight`, [matrices, features, width], in place by `factors`, [matrices, features], mostly 1."""
 

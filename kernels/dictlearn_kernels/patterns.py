@@ -6,7 +6,8 @@ Elementwise operations on `values` are the same for both patterns, so a loss is 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ def find_segment_starts(sorted_ids: Tensor, segment_count: int) -> Tensor:
     return torch.searchsorted(
         sorted_ids, torch.arange(segment_count + 1, device=sorted_ids.device, dtype=sorted_ids.dtype)
     )
+
+
+def sum_segments(values: Tensor, order: Tensor, starts: Tensor) -> Tensor:
+    """Return [segments], where element i is the sum of values[order[starts[i] : starts[i + 1]]], in a fixed order."""
+    return torch.segment_reduce(values.index_select(0, order), "sum", offsets=starts, unsafe=True)
 
 
 class ColumnSortedEntries(NamedTuple):
@@ -45,6 +51,7 @@ class SparsePattern:
     shape: Shape
     row: Tensor  # group·tokens + token
     column: Tensor  # group·features + feature
+    sum_segments: Callable[[Tensor, Tensor, Tensor], Tensor] = sum_segments  # On a GPU, which avoids atomic additions.
 
     @classmethod
     def from_flat(cls, shape: Shape, flat: Tensor) -> SparsePattern:
@@ -78,11 +85,8 @@ class SparsePattern:
         """Sum `values` over tokens, giving [groups, features]."""
         group_count, _, feature_count = self.shape
         if values.is_cuda and len(values):
-            from .gpu.segments import sum_segments
-
-            return sum_segments(values, self.sorted_by_column.order, self.sorted_by_column.starts).view(
-                group_count, feature_count
-            )
+            entries = self.sorted_by_column
+            return self.sum_segments(values, entries.order, entries.starts).view(group_count, feature_count)
         return (
             values.new_zeros(group_count * feature_count + 1)
             .index_add_(0, self.column, values)[:-1]
@@ -93,10 +97,8 @@ class SparsePattern:
         """Sum values over features, to [groups, tokens]."""
         group_count, token_count, _ = self.shape
         if values.is_cuda and len(values):  # atomic additions would all contend for the padding's row
-            from .gpu.segments import sum_segments
-
             order = torch.arange(len(values), device=values.device)
-            return sum_segments(values, order, self.row_starts).view(group_count, token_count)
+            return self.sum_segments(values, order, self.row_starts).view(group_count, token_count)
         sums = values.new_zeros(group_count * token_count + 1).index_add_(0, self.row, values)
         return sums[:-1].view(group_count, token_count)
 
@@ -112,7 +114,7 @@ class SparsePattern:
         """Return the pattern and the values of the entries where `mask` is true."""
         selected = mask.nonzero().squeeze(1)
         row, column, values = (tensor.index_select(0, selected) for tensor in (self.row, self.column, values))
-        return SparsePattern(self.shape, row, column), values
+        return replace(self, row=row, column=column), values
 
     def select_padded(self, mask: Tensor, values: Tensor, length: int) -> tuple[SparsePattern, Tensor]:
         """Like `select_entries`, with a static length: keep at most `length` entries, and pad the remainder."""
@@ -122,7 +124,7 @@ class SparsePattern:
         row, column, values = (
             pad(tensor, (0, 1), value=padding).index_select(0, selected) for tensor, padding in paddings
         )
-        return SparsePattern(self.shape, row, column), values
+        return replace(self, row=row, column=column), values
 
     def to_padded_rows(self, values: Tensor, width: int) -> Tensor:
         """Return each row's values, zero-padded to [groups, tokens, width]. No row may exceed `width` entries."""
@@ -146,7 +148,7 @@ class SparsePattern:
         """
         group_count, token_count, feature_count = self.shape
         row = self.row * level_count + self.gather_by_feature(levels)
-        return SparsePattern((group_count, token_count * level_count, feature_count), row, self.column)
+        return replace(self, shape=(group_count, token_count * level_count, feature_count), row=row)
 
     def split_values(self, values: Tensor, levels: Tensor, level_count: int) -> Tensor:
         """Convert `values` to those of the pattern that `split_levels` returns."""

@@ -10,7 +10,7 @@ from .candidates import Candidates, wrap_entries
 from .connectivity import LayerConnectivity
 from .interface import BackwardOutput
 from .matmul import linear
-from .patterns import DensePattern, Pattern
+from .patterns import DensePattern, Pattern, sum_segments
 from .rounding import WEIGHT_SHIFT, RoundingSeed, draw_noise, store_rounded
 
 
@@ -19,6 +19,8 @@ class ReferenceBackend:
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype
+
+    sum_segments = staticmethod(sum_segments)
 
     def _add_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
         """Add a·b to `out`, with the inputs rounded to `self.dtype`."""

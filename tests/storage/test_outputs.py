@@ -1,7 +1,9 @@
 """Test output directories under concurrent and interrupted commands."""
 
 import errno
+import fcntl
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from dictlearn import UserError
 from dictlearn.activations import cache as cache_module
 from dictlearn.cli import main
+from dictlearn.storage import outputs
 from dictlearn.storage.outputs import create_output_directory
 from dictlearn.training.run import cache_activations
 
@@ -69,3 +72,22 @@ def test_cache_resumes_only_with_same_settings(change, rewritten_count, settings
     assert len({"000000", "000001"} & set(written[3:])) == rewritten_count
     assert sorted(os.listdir(tmp_path / "resumed")) == sorted(os.listdir(tmp_path / "expected"))
     assert read_tensor_files(tmp_path / "resumed") == read_tensor_files(tmp_path / "expected")
+
+
+@pytest.mark.parametrize("error_number", [errno.ENOSYS, errno.ENOLCK])
+def test_lock_without_flock_excludes_a_live_writer_and_outlasts_a_dead_one(error_number, tmp_path, monkeypatch):
+    def refuse_flock(*_):
+        raise OSError(error_number, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse_flock)
+    monkeypatch.setattr(outputs, "LEASE_SECONDS", 1.0)
+    with outputs.lock_directory(tmp_path):
+        (lease,) = tmp_path.iterdir()
+        claim = lease.read_text()
+        with pytest.raises(UserError, match="another process"), outputs.lock_directory(tmp_path):
+            pass
+    assert socket.gethostname() in claim
+    lease.write_text(claim.replace(socket.gethostname(), "dead-host"))
+    with outputs.create_output_directory(tmp_path) as staging, outputs.lock_file(staging / "result"):
+        (staging / "result").touch()
+    assert [path.name for path in tmp_path.iterdir()] == ["result"]

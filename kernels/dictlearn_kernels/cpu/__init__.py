@@ -12,7 +12,7 @@ from ..candidates import Candidates, wrap_entries
 from ..connectivity import LayerConnectivity
 from ..interface import BackwardOutput
 from ..matmul import linear
-from ..patterns import SparsePattern
+from ..patterns import SparsePattern, sum_segments
 from ..rounding import RoundingSeed
 from . import loops
 
@@ -69,6 +69,8 @@ class CpuBackend:
 
     def __init__(self, screen: bool | None = None) -> None:
         self.screen = torch.cpu._is_vnni_supported() if screen is None else screen
+
+    sum_segments = staticmethod(sum_segments)
 
     def find_candidates(
         self, x: Tensor, weight: Tensor, bias: Tensor, cutoff: Tensor, limit: int, counts_rows: bool

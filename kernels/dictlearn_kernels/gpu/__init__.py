@@ -16,7 +16,7 @@ from ..candidates import Candidates, RowStatistics
 from ..connectivity import LayerConnectivity
 from ..interface import BackwardOutput
 from ..patterns import PADDING_PREACTIVATION, Shape, SparsePattern
-from . import backward, decode, encode, rounding
+from . import backward, decode, encode, rounding, segments
 
 MIN_PADDED_COUNT = 1024
 SIZES_PER_OCTAVE = 4  # Padded counts per power of two. Each needs a separate CUDA graph.
@@ -69,6 +69,7 @@ class TritonBackend:
         return Candidates(count, partial(_sort_candidates, buffers, shape, padded_count), rows, replay_key)
 
     decode = staticmethod(decode.decode)
+    sum_segments = staticmethod(segments.sum_segments)
     scale_rows = staticmethod(rounding.scale_rows)
 
     def backward(

@@ -14,23 +14,24 @@ from torch import Tensor
 
 from ..adam import AdamUpdate
 from ..connectivity import LayerConnectivity
+from ..devices import GpuTarget
 from ..interface import BackwardOutput
 from ..patterns import SparsePattern
-from .launch import COMPILER_OPTIONS
+from .launch import launch_kernel
 from .rounding import MEAN_SHIFT, SQUARE_SHIFT, WEIGHT_SHIFT, draw_noise, round_to_pointee
 
 
-def get_launch_settings(dtype: torch.dtype, width: int) -> dict[str, int]:
+def get_launch_settings(dtype: torch.dtype, width: int, target: GpuTarget) -> dict[str, int]:
     """Return the tile sizes and launch options, which were the fastest of those timed on an H100."""
     padded_width = max(16, triton.next_power_of_2(width))
-    if dtype == torch.float32 or width % 8:
+    if dtype == torch.float32 or width % 8 or not target.has_bfloat16:
         return {"BLOCK_FEATURES": 1, "BLOCK_ENTRIES": 8, "BLOCK_WIDTH": min(256, padded_width), "num_warps": 1}
     return {
         "BLOCK_FEATURES": 16,
         "BLOCK_ENTRIES": 128,
         "BLOCK_WIDTH": min(128, padded_width),
         "num_warps": 4,
-        "num_stages": 3,
+        "num_stages": 3 if target.vendor == "cuda" else 1,
     }
 
 
@@ -170,21 +171,22 @@ def backward(
     width, entry_count, column_count = weight.shape[-1], len(values), group_count * feature_count
     if token_count * width >= 2**31:
         raise ValueError(f"{token_count:,} tokens × width {width:,} must be below 2³¹ elements; use smaller batches")
-    config = get_launch_settings(upstream.dtype, width)
+    config = get_launch_settings(upstream.dtype, width, GpuTarget.from_device(weight.device))
     tile_count, max_span = triton.cdiv(width, config["BLOCK_WIDTH"]), max(map(len, connectivity.spans))
     entries = pattern.sorted_by_column
     grad = None if adam else torch.empty_like(weight, dtype=torch.float32)
     partial_dots = upstream.new_zeros(max_span * tile_count, entry_count * dots)
     squared_norms = decay.new_zeros(max_span * tile_count, column_count)
     tied, tied_sites = (adam.tied, adam.tied_sites) if adam and adam.tied_sites else (weight, 0)
-    backward_kernel[triton.cdiv(feature_count, config["BLOCK_FEATURES"]), tile_count, len(weight)](
+    launch_kernel(
+        backward_kernel, (triton.cdiv(feature_count, config["BLOCK_FEATURES"]), tile_count, len(weight)),
         entries.starts, entries.column, entries.token, values.index_select(0, entries.order), upstream, weight,
         _build_matrix_table(connectivity, weight.device), decay.contiguous(),
         *((adam.exp_avg, adam.exp_avg_sq) if adam else (grad, grad)),
         adam.get_lr_scales(group_count) if adam else decay, tied, partial_dots, squared_norms,
         *((adam.scalars, *adam.betas, adam.first_feature) if adam else (decay, 0.0, 0.0, 0)),
         entry_count, token_count, feature_count, column_count,
-        width, adam is not None, tied_sites, dots, **config, **COMPILER_OPTIONS,
+        width, adam is not None, tied_sites, dots, **config,
     )  # fmt: skip
     entry_dots = values.new_empty(entry_count * dots)
     if dots:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..connectivity import LayerConnectivity
 from ..patterns import SparsePattern
-from .launch import COMPILER_OPTIONS
+from .launch import launch_kernel
 
 
 def get_launch_settings(width: int) -> dict[str, int]:
@@ -58,7 +58,8 @@ def decode(
     """Launch `decode_kernel`. See `Backend.decode`."""
     slot_count, token_count, width = out.shape
     config = get_launch_settings(width)
-    decode_kernel[token_count, triton.cdiv(width, config["BLOCK_WIDTH"]), slot_count](
+    launch_kernel(
+        decode_kernel, (token_count, triton.cdiv(width, config["BLOCK_WIDTH"]), slot_count),
         pattern.row_starts, pattern.column, values, weight, connectivity.get_index_table(out.device), out,
-        *pattern.shape, width, **config, **COMPILER_OPTIONS,
+        *pattern.shape, width, **config,
     )  # fmt: skip

@@ -1,4 +1,30 @@
-"""Compiler options that all kernels share."""
+"""Launching a Triton kernel on its tensors' device, with the compiler options that all kernels share."""
 
-# Without a stated limit, ptxas spills a few registers to fit one more program on a multiprocessor.
-COMPILER_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..devices import KernelLaunchError
+
+
+def get_compiler_options(vendor: str) -> dict[str, Any]:
+    """Without a register limit, ptxas spills a few registers to fit one more program on a multiprocessor."""
+    return {"enable_fp_fusion": True} | ({"maxnreg": 255} if vendor == "cuda" else {})
+
+
+COMPILER_OPTIONS = get_compiler_options("hip" if torch.version.hip else "cuda")
+
+
+def launch_kernel(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **settings: Any) -> None:
+    """Launch `kernel` on the device of its first argument. Triton itself would use the current device.
+
+    Raises:
+        KernelLaunchError: If the kernel cannot be compiled or launched.
+    """
+    try:
+        with torch.cuda.device_of(first):
+            kernel[grid](first, *arguments, **settings, **COMPILER_OPTIONS)
+    except Exception as error:  # Triton propagates the errors of its compilers, the C compiler and the driver.
+        reason = str(error).strip().rpartition("\n")[2]
+        raise KernelLaunchError(f"{type(error).__name__}: {reason}") from error

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import rounding
-from .launch import COMPILER_OPTIONS
+from .launch import launch_kernel
 
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, rounding.MULTIPLIERS)
 WEIGHT_SHIFT = tl.constexpr(rounding.WEIGHT_SHIFT)
@@ -66,13 +66,6 @@ def scale_rows_kernel(
 def scale_rows(weight: Tensor, factors: Tensor, row_rounding: rounding.RoundingSeed) -> None:
     """Launch `scale_rows_kernel`. See `Backend.scale_rows`."""
     matrix_count, feature_count, width = weight.shape
-    scale_rows_kernel[triton.cdiv(feature_count, SCALE_SETTINGS["BLOCK_FEATURES"]), matrix_count](
-        weight,
-        factors,
-        row_rounding.key,
-        feature_count,
-        row_rounding.first_feature,
-        width,
-        **SCALE_SETTINGS,
-        **COMPILER_OPTIONS,
-    )
+    grid = triton.cdiv(feature_count, SCALE_SETTINGS["BLOCK_FEATURES"]), matrix_count
+    key, first_feature = row_rounding
+    launch_kernel(scale_rows_kernel, grid, weight, factors, key, feature_count, first_feature, width, **SCALE_SETTINGS)

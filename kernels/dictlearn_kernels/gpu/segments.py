@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import COMPILER_OPTIONS
+from .launch import launch_kernel
 
 SETTINGS = {"BLOCK_SEGMENTS": 4, "BLOCK_ENTRIES": 128, "num_warps": 2}
 
@@ -32,8 +32,8 @@ def segment_sum_kernel(
 
 
 def sum_segments(values: Tensor, order: Tensor, starts: Tensor) -> Tensor:
-    """Return [segments], where element i is the sum of values[order[starts[i] : starts[i + 1]]]."""
+    """Launch `segment_sum_kernel`. See `patterns.sum_segments`."""
     out = values.new_empty(len(starts) - 1)
     grid = (triton.cdiv(len(out), SETTINGS["BLOCK_SEGMENTS"]),)
-    segment_sum_kernel[grid](starts, order, values.contiguous(), out, len(out), **SETTINGS, **COMPILER_OPTIONS)
+    launch_kernel(segment_sum_kernel, grid, starts, order, values.contiguous(), out, len(out), **SETTINGS)
     return out
