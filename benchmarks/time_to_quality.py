@@ -2,7 +2,7 @@
 
 The baseline (--rivals) trains first. dictlearn then trains with its defaults on increasing token counts, until it
 matches the baseline's held-out FVU. Both dictionaries are scored here, on the same exact activations of held-out text.
-SAELens has no crosscoders, so their baseline is `plain`: dictlearn with plain Adam, exact matmuls and no reuse.
+The peers have no crosscoders, so their baseline is `plain`: dictlearn with plain Adam, exact matmuls and no reuse.
 """
 
 import argparse
@@ -26,9 +26,12 @@ from dictlearn.tables import format_table
 from dictlearn.text.corpus import is_held_out, open_corpus
 from dictlearn.text.passages import split_document
 
+from .peer_runner import CONTEXT, PeerSettings
+
 TOKEN_FRACTIONS = 0.2, 0.25, 0.28, 0.32, 0.4, 0.5, 0.64, 0.8, 1.0, 1.25, 1.6  # of the baseline's tokens
 PLAIN_FLAGS = "--train.optimizer", "adam", "--model.products", "exact", "--buffer.reuse", 1
-HELD_OUT_PASSAGES = 128
+RIVALS = "saelens", "saelens-bf16", "sparsify", "sparsify-bf16", "plain"
+HELD_OUT_PASSAGES, MIN_PASSAGES, WARM_UP_TOKENS = 128, 20_000, 8192
 
 
 def time_command(*command: object) -> float:
@@ -40,19 +43,25 @@ def time_command(*command: object) -> float:
     return time.perf_counter() - start_time
 
 
-def split_text(path: Path) -> list[Any]:
-    """Write the training passages to `path`, shuffled because a baseline reads sequentially. Return held-out ones."""
+def split_text(source: str, path: Path, token_count: int) -> list[Any]:
+    """Write training passages for `token_count` tokens to `path`, and return held-out ones.
+
+    They are shuffled, because a baseline reads sequentially.
+    """
     splits: dict[bool, list[Any]] = {True: [], False: []}
-    for document in open_corpus("builtin:sotu"):
-        splits[is_held_out(document)] += split_document(document, 256)
+    for document in open_corpus(source):
+        splits[is_held_out(document)] += split_document(document, CONTEXT)
+        if len(splits[False]) > max(MIN_PASSAGES, 2 * token_count // CONTEXT):
+            break
     for passages in splits.values():
         np.random.default_rng(0).shuffle(passages)
     path.write_text("".join(json.dumps({"text": passage}) + "\n" for passage in splits[False]))
     return splits[True][:HELD_OUT_PASSAGES]
 
 
-def compute_metrics(dictionary: dictlearn.Dictionary, x: torch.Tensor) -> dict[str, float]:
-    """Return the FVU and L0 of `dictionary` on the activations `x`, [tokens, layers, d_model]."""
+def compute_metrics(path: Path, x: torch.Tensor) -> dict[str, float]:
+    """Return the FVU and L0 of the dictionary at `path` on the activations `x`, [tokens, layers, d_model]."""
+    dictionary = dictlearn.load(path, x.device)
     acts = dictionary.encode(x)
     fvu = RunningFVU().add_batch(x.transpose(0, 1), (dictionary.decode(acts) - x).transpose(0, 1)).fvu
     return {"FVU": fvu, "L0": len(acts.values()) / len(x)}
@@ -61,18 +70,21 @@ def compute_metrics(dictionary: dictlearn.Dictionary, x: torch.Tensor) -> dict[s
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.time_to_quality", description=__doc__)
     parser.add_argument("--peers", default=sys.executable, metavar="PYTHON", help="the peer libraries' interpreter")
-    parser.add_argument("--rivals", nargs="+", default=["saelens", "saelens-bf16"], help="or plain")
+    parser.add_argument("--rivals", nargs="+", default=["saelens-bf16", "sparsify-bf16"], choices=RIVALS)
     parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--text", default="builtin:sotu", help="a corpus, as for data.source")
     parser.add_argument("--layers", type=int, nargs="+", default=[2], help="several make a weakly causal crosscoder")
-    for flag, default in {"features": 6144, "l0": 40, "tokens": 512_000}.items():
+    for flag, default in {"features": 6144, "l0": 40, "tokens": 512_000, "batch": 1024}.items():
         parser.add_argument(f"--{flag}", type=parse_positive_int, default=default)
-    parser.add_argument("--rate", type=float, default=3e-3, help="SAELens learning rate")
+    parser.add_argument("--rate", type=float, default=3e-3, help="SAELens's learning rate")
+    parser.add_argument("--fractions", type=float, nargs="+", default=TOKEN_FRACTIONS, help="of the rivals' tokens")
     args = parser.parse_args()
     model = dictlearn.LanguageModel.load(args.model)
     sites = [HookPoint(layer) for layer in args.layers]
     with TemporaryDirectory() as temporary:
         directory, corpus = Path(temporary), Path(temporary, "text.jsonl")
-        sequences = [windows[0].ids for windows in model.tokens.tokenize_passages(split_text(corpus), 256)]
+        held_out = split_text(args.text, corpus, args.tokens)
+        sequences = [windows[0].ids for windows in model.tokens.tokenize_passages(held_out, CONTEXT)]
         x = torch.cat(
             [
                 model.run_with_cache(sequences[i : i + 8], sites).stack_activations(sites)
@@ -91,36 +103,33 @@ def main() -> None:
             return {
                 "trainer": name,
                 "tokens": token_count,
-                **compute_metrics(dictlearn.load(run_path), x),
+                **compute_metrics(run_path, x),
                 "seconds": seconds,
             }
 
-        def train_saelens(name: str) -> dict[str, Any]:
-            block = next(
-                path for path, module in model.module.named_modules() if module is model.blocks[sites[0].layer]
-            )
-            options = {
-                "block": block,
-                "width": x.shape[-1],
-                "bfloat16": name.endswith("bf16"),
-                "out": str(directory / name),
-            }
-            settings = json.dumps(vars(args) | options | {"text": str(corpus)})
-            seconds = time_command(args.peers, Path(__file__).with_name("saelens_runner.py"), settings)
-            import_dictionary(
-                directory / name, "saelens", args.model, directory / f"{name}-imported", args.layers, "resid", "resid"
-            )
-            dictionary = dictlearn.load(directory / f"{name}-imported")
-            return {"trainer": name, "tokens": args.tokens, **compute_metrics(dictionary, x), "seconds": seconds}
+        def train_peer(name: str) -> dict[str, Any]:
+            layer, library, output_directory = sites[0].layer, name.removesuffix("-bf16"), directory / name
+            block_path = next(path for path, module in model.module.named_modules() if module is model.blocks[layer])
+            settings = PeerSettings(
+                name, args.model, block_path, layer, x.shape[-1], str(corpus), args.features, args.l0, args.tokens,
+                args.batch, args.rate if library == "saelens" else None, str(output_directory),
+            )  # fmt: skip
+            runner = Path(__file__).with_name("peer_runner.py")
+            seconds = time_command(args.peers, "-P", runner, json.dumps(settings._asdict()))
+            imported = directory / f"{name}-imported"
+            import_dictionary(output_directory, library, args.model, imported, args.layers, "resid", "resid")
+            return {"trainer": name, "tokens": args.tokens, **compute_metrics(imported, x), "seconds": seconds}
 
+        train_dictlearn("warm-up", WARM_UP_TOKENS)  # Compiled kernels are cached on disk, as after a user's first run.
         baselines = [
-            train_dictlearn(name, args.tokens, *PLAIN_FLAGS) if name == "plain" else train_saelens(name)
+            train_dictlearn(name, args.tokens, *PLAIN_FLAGS) if name == "plain" else train_peer(name)
             for name in args.rivals
         ]
         print(format_table(baselines), flush=True)
         runs = []
-        for fraction in TOKEN_FRACTIONS:
+        for fraction in args.fractions:
             runs.append(train_dictlearn("dictlearn", int(fraction * args.tokens)))
+            print(runs[-1], flush=True)
             if runs[-1]["FVU"] <= min(baseline["FVU"] for baseline in baselines):
                 break
     for baseline in baselines:
