@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import ForwardOutput, HookPoint
 
 from .data.behaviours import Behaviour, Labels, Metric, Predictions, make_no_token_error
@@ -86,7 +87,8 @@ class InterventionEvaluator:
     def _compute_values(self) -> dict[Metric, np.ndarray]:
         """Return each metric's values at its tokens, from one forward pass per batch."""
         parts: dict[Metric, list[Tensor]] = {metric: [] for metric in self.masks}
-        for batch, *masks in zip(self.batches, *self.masks.values()):
+        batches = ProgressBar("Scoring predictions", self.batches, unit="batch")
+        for batch, *masks in zip(batches, *self.masks.values()):
             is_scored = torch.stack(masks).any(0)
             logits = self.model.run_with_cache(get_token_ids(batch), logits_at=is_scored).logits
             for metric, mask in zip(self.masks, masks):

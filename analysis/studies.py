@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dictlearn import Features, LanguageModel
+from dictlearn import Features, LanguageModel, UserError
 from dictlearn.toolkit import (
     DictionaryGroup,
     HeldOutText,
@@ -20,6 +20,7 @@ from dictlearn.toolkit import (
 )
 
 from .command import FAMILY_TOKENS, GEOMETRY_TOKENS
+from .data.arguments import to_tuple
 from .data.splits import DEFAULT_CODE, DEFAULT_PROSE, Splits, split_passages
 from .data.tasks import Task
 from .data.variables import Axis
@@ -27,7 +28,7 @@ from .families.definitions import FAMILIES, Family, load_families, select_famili
 from .families.findings import Study
 from .families.study import run_study
 from .manifolds.overlay import FamilyOverlay
-from .manifolds.study import BREAK_DECISION, DEFAULT_VARIABLES, Geometry, run_geometry
+from .manifolds.study import BREAK_DECISION, DEFAULT_VARIABLES, RESERVED_NAMES, Geometry, run_geometry
 from .reports.families_json import parse_member, serialize_study
 from .reports.verdicts import format_headline
 
@@ -35,7 +36,7 @@ TRANSFER_CODE = str(Path(np.__file__).parent / "ma" / "core.py")  # NumPy's mask
 TO_FAMILY = {"characters_remaining": "boundary"}  # Variable name -> family name, where they differ.
 
 Source = str | Path | Features | DictionaryGroup
-CustomFamilies = str | Path | Sequence[Family] | None
+CustomFamilies = str | Path | Family | Sequence[Family] | None
 
 
 def _resolve_collection(source: Source, model: Any, load_options: LoadOptions) -> DictionaryGroup:
@@ -46,16 +47,21 @@ def _resolve_collection(source: Source, model: Any, load_options: LoadOptions) -
 
 def select_names(choices: Collection[str], only: Sequence[str] | None) -> list[str]:
     """Return the `choices` that are in `only`, by default all. Raise UserError if `only` has another name."""
-    only = [only] if isinstance(only, str) else only
-    for name in set(only or ()) - set(choices):
+    only = to_tuple(only, str)
+    for name in set(only) - set(choices):
         raise make_unknown_name_error("--only name", name, choices)
     return [name for name in choices if not only or name in only]
 
 
-def get_custom_variables(families: Sequence[Family]) -> dict[str, Axis]:
-    """Return the variable of each family that is not built in, with the family's task, by the family's name."""
+def get_custom_variables(families: Sequence[Family], reserved_names: Collection[str] = ()) -> dict[str, Axis]:
+    """Return the variable of each family that is not built in, with the family's task, by the family's name.
+
+    Raise UserError if one has a name in `reserved_names`.
+    """
     variables = {family.name: family.axis._replace(task=family.task) for family in families if family not in FAMILIES}
-    for variable in variables.values():
+    for name, variable in variables.items():
+        if name in reserved_names:
+            raise UserError(f"the family name {name!r} is reserved; expected none of {', '.join(reserved_names)}")
         variable.check_fields()
     return variables
 
@@ -70,7 +76,7 @@ class GeometrySelection(NamedTuple):
     @classmethod
     def from_options(cls, families: CustomFamilies, only: Sequence[str] | None) -> "GeometrySelection":
         loaded = load_families(families)
-        variables = DEFAULT_VARIABLES | get_custom_variables(loaded)
+        variables = DEFAULT_VARIABLES | get_custom_variables(loaded, RESERVED_NAMES)
         names = select_names([*variables, BREAK_DECISION], only)
         return cls(loaded, {name: variables[name] for name in names if name in variables}, BREAK_DECISION in names)
 
@@ -143,7 +149,7 @@ def measure_geometry(
     text: TextSources = None,
     column: str | None = None,
     tokens: int = GEOMETRY_TOKENS,
-    layers: Sequence[int] | None = None,
+    layers: int | Sequence[int] | None = None,
     families: CustomFamilies = None,
     only: Sequence[str] | None = None,
     device: str | None = None,
@@ -223,14 +229,14 @@ def run_geometry_study(
     text: TextSources,
     column: str | None,
     token_count: int,
-    layers: Sequence[int] | None,
+    layers: int | Sequence[int] | None,
     selection: GeometrySelection,
 ) -> Geometry:
     """Run the geometry study on a loaded model. `overlays` is keyed by family name. See `measure_geometry`."""
     by_variable = {name: overlays[family] for name, family in selection.family_names.items() if family in overlays}
     prose = split_passages(model, text, column, corpora, token_count)
     code = split_code(model, (variable.task for variable in selection.variables.values()), None, corpora, token_count)
-    layers = sorted(set(layers or range(len(model.blocks))))
+    layers = sorted(set(to_tuple(layers, int) or range(len(model.blocks))))
     return run_geometry(
         model, prose, code, selection.variables, selection.with_break_decision, layers, token_count, by_variable
     )

@@ -1,6 +1,7 @@
 """The `dictlearn` command. Subcommands import their dependencies lazily, so that `--help` is fast."""
 
 import argparse
+import importlib
 import os
 import pkgutil
 import sys
@@ -55,6 +56,20 @@ def _run_cache(arguments: argparse.Namespace) -> None:
 def _defer_import(target: str) -> Callable[[argparse.Namespace], None]:
     """Return a function that imports and calls `target`, given as module:function within this package."""
     return lambda arguments: pkgutil.resolve_name(f"{__package__}.{target}")(arguments)
+
+
+def _run_analysis(name: str, argv: Sequence[str]) -> None:
+    """Run the command `name` of the `analysis` package that is installed beside this one.
+
+    That directory is searched first, because `python -m` and PYTHONPATH can put a user's analysis.py ahead of it.
+    """
+    install_directory = str(Path(__file__).parents[1])
+    sys.path.insert(0, install_directory)
+    try:
+        importlib.import_module("analysis")
+    finally:
+        sys.path.remove(install_directory)
+    pkgutil.resolve_name(f"analysis.{name}:main")(argv)
 
 
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -228,7 +243,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def dispatch_command() -> None:
         if args and args[0] in ANALYSES:
-            pkgutil.resolve_name(f"analysis.{args[0]}:main")(args[1:])
+            _run_analysis(args[0], args[1:])
             return
         arguments, unrecognized = build_parser().parse_known_args(args)
         if unrecognized:

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from tqdm import trange
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from dictlearn.allocator import keep_freed_memory
+from dictlearn.cli import ProgressBar
 from dictlearn.config.schema import DEFAULT_WRAP_WIDTHS
 from dictlearn.errors import run_command
 from dictlearn.storage.outputs import create_output_directory
@@ -103,7 +103,7 @@ def train_model(language: Language, tokenizer: PreTrainedTokenizerFast, step_cou
         torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / step_count)))
         for optimizer in optimizers
     ]
-    for _ in (progress := trange(step_count, desc="training the control model", mininterval=5)):
+    for _ in (progress := ProgressBar("Training the control model", range(step_count), unit="step")):
         texts = [
             "<s>" + wrap_text(language.text(CONTEXT_LENGTH, rng), width)
             for width in rng.choice(DEFAULT_WRAP_WIDTHS, BATCH_SIZE)

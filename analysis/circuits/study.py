@@ -6,9 +6,9 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from dictlearn import Feature, Features, UserError
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import Graph, build_nodes
 
 from ..data.labelling import generate_batches
@@ -30,6 +30,18 @@ from .graph_metrics import (
 FAMILIES = {COUNT_ROLE: {"character_count"}, WIDTH_ROLE: {"line_width"}, BOUNDARY_ROLE: {"boundary", "break_predictor"}}
 # The 0-based line whose end is explained, the number of heads analysed, and the number of prompts that select them.
 TARGET_LINE, HEAD_COUNT, SELECTION_PROMPTS = 3, 3, 8
+MIN_MATCHED_FRACTION = 0.5
+FIELD_ROLES = {  # The roles that each field of `CircuitPaths` and `QueryKeyPairing` depends on.
+    "boundary": {BOUNDARY_ROLE},
+    "from_count": {COUNT_ROLE, BOUNDARY_ROLE},
+    "from_width": {WIDTH_ROLE, BOUNDARY_ROLE},
+    "from_both": {COUNT_ROLE, WIDTH_ROLE, BOUNDARY_ROLE},
+    "boundary_influence": {BOUNDARY_ROLE},
+    "count_queries": {COUNT_ROLE},
+    "width_keys": {WIDTH_ROLE},
+    "share": {COUNT_ROLE, WIDTH_ROLE},
+    "is_strongest": {COUNT_ROLE, WIDTH_ROLE},
+}
 
 
 class Prompt(NamedTuple):
@@ -40,10 +52,13 @@ class Prompt(NamedTuple):
 
 class Comparison(NamedTuple):
     families: Estimate
-    control: Estimate
+    control: Estimate  # NaN unless at least `MIN_MATCHED_FRACTION` of the prompts have a matched control.
 
     def __str__(self) -> str:
-        return "{:.0%} ± {:.0%} (control {:.0%} ± {:.0%})".format(*self.families, *self.control)
+        control = (
+            "no matched control" if np.isnan(self.control.value) else "control {:.0%} ± {:.0%}".format(*self.control)
+        )
+        return "{:.0%} ± {:.0%} ({})".format(*self.families, control)
 
 
 class DiscoveryResult(NamedTuple):
@@ -84,8 +99,14 @@ def _generate_prompts(features: Features, splits: Splits, split_index: int) -> I
                     yield Prompt(ids, newlines[:TARGET_LINE], int(labels["source"][0]))
 
 
-def _sample_control_roles(graph: Graph, roles: Roles, prompt: Prompt, rng: np.random.Generator) -> Roles:
-    """For each member that is active at its role's position, sample another active feature of that token and layer."""
+def _sample_control_roles(
+    graph: Graph, roles: Roles, prompt: Prompt, rng: np.random.Generator
+) -> tuple[Roles, set[str]]:
+    """For each member that is active at its role's position, sample another active feature of that token and layer.
+
+    Also return the roles in which some member has no such feature.
+    """
+    unmatched_roles = set()
     active = [node for node in build_nodes(graph.replacement.sources) if node.feature]
     members = set().union(*roles.values())
     control: dict[str, set[Feature]] = {role: set() for role in roles}
@@ -100,15 +121,28 @@ def _sample_control_roles(graph: Graph, roles: Roles, prompt: Prompt, rng: np.ra
                 other for other in candidates if other.layer == member.layer and other not in members | control[role]
             ]:
                 control[role].add(others[rng.integers(len(others))])
-    return control
+            else:
+                unmatched_roles.add(role)
+    return control, unmatched_roles
 
 
-def _compare_fields(samples: list[list], fields: tuple[str, ...], source: np.ndarray) -> dict[str, Comparison]:
-    """Estimate the mean of each field. `samples` is [prompts, 2, fields]: the families, then the control."""
-    values = np.array(samples, float).transpose(2, 1, 0)
-    return {
-        name: Comparison(*(Estimate.from_samples(row, source) for row in pair)) for name, pair in zip(fields, values)
-    }
+def _compare_fields(
+    samples: list[list], fields: tuple[str, ...], source: np.ndarray, unmatched_roles: list[set[str]]
+) -> dict[str, Comparison]:
+    """Estimate the mean of each field, and its control on the prompts in which all of the field's roles are matched.
+
+    Args:
+        samples: [prompts, 2, fields]: the families, then the control.
+        unmatched_roles: The roles of each prompt that have no matched control.
+    """
+    comparisons = {}
+    for name, (values, control_values) in zip(fields, np.array(samples, float).transpose(2, 1, 0)):
+        is_matched = np.array([FIELD_ROLES[name].isdisjoint(roles) for roles in unmatched_roles])
+        control = Estimate(np.nan, np.nan)
+        if is_matched.mean() >= MIN_MATCHED_FRACTION:
+            control = Estimate.from_samples(control_values[is_matched], source[is_matched])
+        comparisons[name] = Comparison(Estimate.from_samples(values, source), control)
+    return comparisons
 
 
 def run_discovery(features: Features, splits: Splits, prompt_count: int, node_count: int) -> DiscoveryResult:
@@ -124,20 +158,24 @@ def run_discovery(features: Features, splits: Splits, prompt_count: int, node_co
         for role, names in FAMILIES.items()
     }
     head_influence: Counter = Counter()
-    for prompt in islice(_generate_prompts(features, splits, 0), SELECTION_PROMPTS):
+    selection_prompts = islice(_generate_prompts(features, splits, 0), SELECTION_PROMPTS)
+    for prompt in ProgressBar("Selecting heads", selection_prompts, total=SELECTION_PROMPTS, unit="prompt"):
         graph = features.attribute(prompt.ids, node_count, "\n")
         head_influence.update(compute_head_influence(graph, graph.pruned(), prompt.newlines[-1]))
     pairings: dict[str, list] = {head: [] for head, _ in head_influence.most_common(HEAD_COUNT)}
 
-    prompts, rng = list(islice(_generate_prompts(features, splits, 1), prompt_count)), np.random.default_rng(0)
+    candidates, rng = islice(_generate_prompts(features, splits, 1), prompt_count), np.random.default_rng(0)
+    prompts = list(ProgressBar("Finding predicted line breaks", candidates, total=prompt_count, unit="prompt"))
     if len(prompts) < prompt_count:
         raise UserError(
             f"the model predicts only {len(prompts)} line breaks in this text; lower --prompts from {prompt_count}"
         )
-    path_samples, scores = [], []
-    for prompt in tqdm(prompts, "attributing"):
+    path_samples, scores, unmatched_roles = [], [], []
+    for prompt in ProgressBar("Attributing", prompts, unit="prompt"):
         graph = features.attribute(prompt.ids, node_count, "\n")
-        pruned, conditions = graph.pruned(), (roles, _sample_control_roles(graph, roles, prompt, rng))
+        control_roles, unmatched = _sample_control_roles(graph, roles, prompt, rng)
+        unmatched_roles.append(unmatched)
+        pruned, conditions = graph.pruned(), (roles, control_roles)
         path_samples.append([find_paths(graph, pruned, condition, prompt.newlines) for condition in conditions])
         scores.append(graph.replacement_score)
         for head, samples in pairings.items():
@@ -149,7 +187,10 @@ def run_discovery(features: Features, splits: Splits, prompt_count: int, node_co
         text=splits.name,
         prompts=len(prompts),
         first=path_samples[0][0],
-        paths=_compare_fields(path_samples, CircuitPaths._fields, source),
-        heads={head: _compare_fields(samples, QueryKeyPairing._fields, source) for head, samples in pairings.items()},
+        paths=_compare_fields(path_samples, CircuitPaths._fields, source, unmatched_roles),
+        heads={
+            head: _compare_fields(samples, QueryKeyPairing._fields, source, unmatched_roles)
+            for head, samples in pairings.items()
+        },
         replacement_score=Estimate.from_samples(np.array(scores), source),
     )

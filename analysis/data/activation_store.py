@@ -6,9 +6,9 @@ from tempfile import TemporaryFile
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from dictlearn import LanguageModel
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import HookPoint
 
 from .behaviours import Behaviour, make_no_token_error
@@ -42,7 +42,7 @@ class ActivationStore:
         self.starts = np.cumsum([0, *lengths])  # Each document's first row, then the row count.
         self._acts: dict[HookPoint, np.ndarray] = {}
         keep_mask, offset = np.zeros(len(self.document), bool), 0
-        for batch in tqdm(self.batches, description):
+        for batch in ProgressBar(f"Reading {description}", self.batches, unit="batch"):
             forward, is_token = (
                 model.run_with_cache(get_token_ids(batch), sites),
                 pad_label(batch, "position").isfinite(),

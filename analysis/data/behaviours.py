@@ -10,6 +10,8 @@ from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
 
+from .arguments import to_tuple
+
 Labels = dict[str, np.ndarray]
 TokenSelector = Callable[[Labels], np.ndarray]  # One document's labels -> a boolean mask, [tokens]
 OTHER_TOKEN_STRIDE = 8  # Other tokens are subsampled, since logits cost more than the rest of a small model.
@@ -54,6 +56,9 @@ class Behaviour:
     compute_loss: Callable[[Predictions], Tensor] = compute_next_token_loss  # Returns [tokens]; lower is better.
     extra_metrics: tuple[Metric, ...] = ()  # Also reported. One named "other_loss" replaces the default.
     patch_metric: Metric | None = None  # What patching reports, instead of the loss.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "extra_metrics", to_tuple(self.extra_metrics, Metric))
 
     @property
     def loss(self) -> Metric:

@@ -13,6 +13,9 @@ from .labelling import LabelledSequence, concatenate_labels, get_token_ids, mask
 from .tasks import Labels, where
 from .vocabulary import Vocabulary, get_vocabulary
 
+# A task that has all of these labels wraps lines. A custom task may use some of the names for other variables.
+LINE_END_LABELS = {"will_not_fit", "overflow", "characters_remaining", "next_word_length"}
+
 
 def _label_predictions(labels: Labels, vocab: Vocabulary, logits: Tensor) -> Labels:
     """Return labels for the word that the model expects next and for its p(newline).
@@ -54,7 +57,7 @@ def build_label_chunks(batches: Iterable[list[LabelledSequence]]) -> Iterator[Fe
     known_ids: set[float] = set()
     for batch in batches:
         labels = concatenate_labels(batch)
-        if "overflow" in labels:
+        if labels.keys() >= LINE_END_LABELS:
             labels |= {"expected_length": labels["next_word_length"], "expected_overflow": labels["overflow"]}
         yield _build_chunk(batch, labels, sparse.csr_array((len(labels["token"]), 0)), known_ids)
 
@@ -68,7 +71,7 @@ def encode_batches(
     known_ids: set[float] = set()
     for batch in batches:
         labels = concatenate_labels(batch)
-        near_end = pad_label(batch, "will_not_fit").isfinite() if "will_not_fit" in labels else None
+        near_end = pad_label(batch, "will_not_fit").isfinite() if labels.keys() >= LINE_END_LABELS else None
         encoded = encode_batch(collection.model, collection.dictionaries, get_token_ids(batch), logits_at=near_end)
         if near_end is not None:
             labels |= _label_predictions(labels, get_vocabulary(collection.model), encoded.forward.logits)

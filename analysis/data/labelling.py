@@ -15,6 +15,8 @@ from .tasks import Labels, Task, Tokens, compute_common_labels, where
 
 BATCH_SIZE = 8
 MAX_REPEATS = 8  # A short text is reused at other line widths.
+# Labels that `encode_batches` adds, from the model's predictions and from earlier batches.
+DERIVED_LABELS = "expected_length", "expected_overflow", "newline_probability", "new_token_length"
 
 
 class LabelledSequence(NamedTuple):
@@ -28,7 +30,14 @@ def label_text(
     """Tokenize and label the whole of `text`, then truncate the tokens and labels to the context length."""
     (sequence,) = model.tokens.encode([text])
     tokens = Tokens(sequence.pieces, sequence.ids, facts)
-    labels = compute_common_labels(tokens) | task.label(tokens) | {"source": np.full(len(tokens.ids), source)}
+    common_labels = compute_common_labels(tokens) | {"source": np.full(len(tokens.ids), source)}
+    task_labels, reserved_names = task.label(tokens), [*common_labels, *DERIVED_LABELS]
+    if conflicts := [name for name in task_labels if name in reserved_names]:
+        raise UserError(
+            f"task {task.name!r} defines the label {conflicts[0]!r}, which is built in; rename it. "
+            f"The reserved names are {', '.join(reserved_names)}"
+        )
+    labels = common_labels | task_labels
     for name, values in labels.items():
         if len(values) != len(tokens.ids):
             raise UserError(f"the label {name} has {len(values)} values; expected {len(tokens.ids)}, one per token")

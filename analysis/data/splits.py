@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dictlearn import LanguageModel, UserError
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import CHARS_PER_TOKEN, HeldOutText, TextSources, TrainingCorpusInfo, chunk_text, compute_digest
 
 CONTEXT_LENGTH = 256
@@ -34,7 +35,7 @@ def _read_documents(text: HeldOutText, token_count: int) -> list[list[str]]:
     """Return the passages of each distinct document, reading enough for `token_count` tokens plus a margin."""
     by_digest: dict[int, list[str]] = {}
     remaining = 4 * token_count // CONTEXT_LENGTH + MAX_PASSAGES
-    for document in text.sample_documents(4 * token_count):
+    for document in ProgressBar(f"Sampling {text.name}", text.sample_documents(4 * token_count), unit="document"):
         if not isinstance(document, str):
             raise UserError(f"--text must contain text, not token ids or chats; got {text.name}")
         if compute_digest(document) not in by_digest:

@@ -11,6 +11,7 @@ from scipy import sparse
 from dictlearn import UserError
 from dictlearn.toolkit import DEFAULT_WRAP_WIDTHS
 
+from .arguments import to_tuple
 from .tasks import LINE_END_WINDOW, TABLES, WRAPPED, Labels, Task
 
 
@@ -68,7 +69,7 @@ class Axis(NamedTuple):
     def encode_names(self, texts: Iterable[str]) -> np.ndarray:
         """Return the value that each of `texts` names, ignoring surrounding whitespace, or NaN if it names none."""
         values = dict(zip(self.names, self.edges))
-        return np.array([values.get(text.strip(), np.nan) for text in texts], float)
+        return np.array([values.get(text.strip(), np.nan) for text in to_tuple(texts, str)], float)
 
     def wrap_values(self, values: np.ndarray) -> np.ndarray:
         """Return `values`, reduced modulo the period if the variable is cyclic."""

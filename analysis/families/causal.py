@@ -66,11 +66,13 @@ class CausalEvidence(NamedTuple):
     """The effects of ablating and steering a family's members."""
 
     ablated: InterventionEffect  # all members ablated
-    control: InterventionEffect  # equally many non-members ablated, matched by layer and activation frequency
+    control: InterventionEffect | None  # one non-member per member ablated, of the same layer; None if too few exist
+    control_frequency: float  # their activation count, as a fraction of the members'
     strongest: str  # the member with the largest effect, as layer/feature
     strongest_ablated: InterventionEffect
     strongest_steered: InterventionEffect  # with its peak activation added
-    confirmed: bool  # whether `ablated` degrades the metric more than `control`, beyond both confidence intervals
+    # Whether `ablated` degrades the metric more than `control`, beyond both intervals. None without a control.
+    confirmed: bool | None
     metric: str  # the name of that metric
     baseline: dict[str, Estimate]  # the unmodified model's value of each metric
 
@@ -110,7 +112,7 @@ def sample_frequency_matched_controls(
     """Sample one control feature for each member, from the same layer and with a similar activation count.
 
     Each control is drawn without replacement from the `CONTROL_POOL_SIZE` eligible features with the closest log count.
-    A member whose layer has no eligible feature gets no control.
+    The result is empty if a layer has fewer eligible features than members, since a smaller set is no matched control.
 
     Args:
         members: Column indices of the members, which are not eligible as controls.
@@ -122,10 +124,12 @@ def sample_frequency_matched_controls(
     is_available[[*excluded, *members]] = False
     for member in sorted(members):  # The order of peaks depends on a cycle's origin.
         layer_columns = columns.get_layer_columns(member)
-        if len(eligible := layer_columns[is_available[layer_columns]]):
-            distance = np.abs(np.log1p(counts[eligible]) - np.log1p(counts[member]))
-            controls.append(int(rng.choice(eligible[np.argsort(distance, kind="stable")[:CONTROL_POOL_SIZE]])))
-            is_available[controls[-1]] = False
+        eligible = layer_columns[is_available[layer_columns]]
+        if not len(eligible):
+            return []
+        distance = np.abs(np.log1p(counts[eligible]) - np.log1p(counts[member]))
+        controls.append(int(rng.choice(eligible[np.argsort(distance, kind="stable")[:CONTROL_POOL_SIZE]])))
+        is_available[controls[-1]] = False
     return controls
 
 
@@ -134,11 +138,13 @@ def measure_causal_effects(
     columns: FeatureColumns,
     members: Sequence[Candidate],
     controls: Sequence[int],
+    counts: np.ndarray,
     family: Family,
 ) -> CausalEvidence:
     """Ablate `members` and `controls`, then ablate and steer the member with the largest effect.
 
     `family.edits_labelled_only` restricts the edits, for members that may have another function on other tokens.
+    `counts` has the activation counts, [columns].
     """
     top_member = max(members, key=lambda member: member.effect)
     strongest = columns.get_feature(top_member.column)
@@ -151,18 +157,22 @@ def measure_causal_effects(
     def measure_ablation(targets: Iterable[int]) -> InterventionEffect:
         return evaluator.measure_effect(features.ablate(map(columns.get_feature, targets), token_ids))
 
-    ablated, control = measure_ablation(member.column for member in members), measure_ablation(controls)
+    member_columns = [member.column for member in members]
+    ablated = measure_ablation(member_columns)
+    control = measure_ablation(controls) if controls else None
     metric = family.supports if family.supports and family.supports in ablated else evaluator.behaviour.loss.name
-    change, control_change = (
-        -effect[metric] if metric == family.supports else effect[metric] for effect in (ablated, control)
-    )
+
+    def get_degradation(effect: InterventionEffect) -> Estimate:
+        return -effect[metric] if metric == family.supports else effect[metric]
+
     return CausalEvidence(
         ablated=ablated,
         control=control,
+        control_frequency=float(counts[list(controls)].sum() / counts[member_columns].sum()),
         strongest=str(strongest),
         strongest_ablated=measure_ablation([top_member.column]) if len(members) > 1 else ablated,
         strongest_steered=evaluator.measure_effect(features.steer({strongest: top_member.tuning.height}, token_ids)),
-        confirmed=change.exceeds_control(control_change),
+        confirmed=get_degradation(ablated).exceeds_control(get_degradation(control)) if control else None,
         metric=metric,
         baseline=evaluator.baseline,
     )

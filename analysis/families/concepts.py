@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from scipy import sparse
-from tqdm import tqdm
 
 from dictlearn import LanguageModel, UserError
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import DictionaryGroup, Endpoint, encode_batch, estimate_tokens
 
 from ..data.columns import FeatureColumns
@@ -58,7 +58,7 @@ class Rater(NamedTuple):
         return cls(
             model.name,
             lambda concept, passages: np.array(
-                [rate_passage(model, concept, text) for text in tqdm(passages, "rating")]
+                [rate_passage(model, concept, text) for text in ProgressBar("Rating", passages, unit="passage")]
             ),
         )
 
@@ -87,7 +87,7 @@ class Rater(NamedTuple):
 def encode_passages(collection: DictionaryGroup, passages: Sequence[str]) -> sparse.csr_array:
     """Return a [passages, columns] matrix that is 1 where the feature is active on any token of the passage."""
     rows = []
-    for start in range(0, len(passages), 16):
+    for start in ProgressBar("Encoding passages", range(0, len(passages), 16), unit="batch"):
         sequences = collection.model.tokens.encode(passages[start : start + 16])
         encoded = encode_batch(collection.model, collection.dictionaries, [sequence.ids for sequence in sequences])
         passage_indices = np.repeat(np.arange(len(sequences)), encoded.lengths)

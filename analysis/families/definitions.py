@@ -11,6 +11,7 @@ from typing import Any
 from dictlearn import UserError
 from dictlearn.toolkit import make_unknown_name_error
 
+from ..data.arguments import to_tuple
 from ..data.behaviours import Behaviour
 from ..data.code import BRACKET_DEPTH, INDENTATION_DEPTH, SOURCE_CODE
 from ..data.tasks import LINE_END_WINDOW, NEXT_WORD_SLOPE, TABLES, WRAPPED, Task
@@ -112,6 +113,8 @@ class Family:
     )
 
     def __post_init__(self) -> None:
+        for name, item_type in {"rivals": Axis, "proxies": Axis, "twins": Axis, "given": Axis, "unless": str}.items():
+            object.__setattr__(self, name, to_tuple(getattr(self, name), item_type))
         for axis in self.axis, *self.given, *self.confounds, *self.map_axes:
             axis.check_fields()
         metric_names = [metric.name for metric in self.behaviour.metrics]
@@ -205,7 +208,7 @@ FAMILIES = (
 )  # fmt: skip
 
 
-def load_families(source: str | Path | Sequence[Family] | None) -> tuple[Family, ...]:
+def load_families(source: str | Path | Family | Sequence[Family] | None) -> tuple[Family, ...]:
     """Return the built-in families and the custom ones. A custom family replaces a built-in one of the same name.
 
     Args:
@@ -214,6 +217,7 @@ def load_families(source: str | Path | Sequence[Family] | None) -> tuple[Family,
     custom: Any = source or []
     if isinstance(source, str | Path):
         custom = runpy.run_path(str(Path(source).resolve(strict=True))).get("FAMILIES")
+    custom = [custom] if isinstance(custom, Family) else custom
     if not isinstance(custom, list | tuple) or not all(isinstance(family, Family) for family in custom):
         raise UserError(f"{source} must define FAMILIES, a list of Family; got {custom!r:.80}")
     return tuple({family.name: family for family in (*FAMILIES, *custom)}.values())
@@ -222,7 +226,8 @@ def load_families(source: str | Path | Sequence[Family] | None) -> tuple[Family,
 def select_families(families: Sequence[Family], names: Sequence[str] | None) -> tuple[Family, ...]:
     """Return the families in `names` (default: all), and the families in their `unless` fields."""
     by_name = {family.name: family for family in families}
-    for name in set(names or ()) - by_name.keys():
+    selected = set(to_tuple(names, str) or by_name)
+    selected |= {excluded for family in families if family.name in selected for excluded in family.unless}
+    for name in selected - by_name.keys():
         raise make_unknown_name_error("family", name, by_name)
-    selected = {required for name in names or by_name for required in (name, *by_name[name].unless)}
     return tuple(family for family in families if family.name in selected)

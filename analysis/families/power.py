@@ -99,6 +99,8 @@ def measure_model_baseline(family: Family, confirmation: Iterable[FeatureChunk])
         family = replace(family, axis=REMAINING_NEAR_END, rivals=(), twins=())
     elif not family.compares:
         return None
+    if "newline_probability" not in next(iter(confirmation)).labels:
+        return None
     chunks = [chunk.filter_by_label("newline_probability", np.empty(0, int)) for chunk in confirmation]
     chunks = [chunk._replace(acts=sparse.csr_array(chunk.labels["newline_probability"][:, None])) for chunk in chunks]
     design = DesignMatrix(family.terms, chunks)

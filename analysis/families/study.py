@@ -11,9 +11,9 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from dictlearn import LanguageModel, UserError
+from dictlearn.cli import ProgressBar, report_wait
 from dictlearn.toolkit import DictionaryGroup
 
 from ..data.chunks import ChunkSpool, FeatureChunk
@@ -116,7 +116,7 @@ def _record_activations(
             yield batch
             progress.update(min(sum(map(len, get_token_ids(batch))), token_count - progress.n))
 
-    with tqdm(desc="reading", total=token_count, unit="tok", unit_scale=True) as progress:
+    with ProgressBar("Reading text", total=token_count, unit="tok", unit_scale=True) as progress:
         for task, split_index in product(spools, range(len(SPLIT_FRACTIONS))):
             measured = [family for family in families if family.task is task and family.has_range and split_index < 2]
             chunks = encode_batches(
@@ -241,7 +241,7 @@ def _run_interventions(
         for candidate in findings.candidates
         if not candidate.failure
     ]
-    for findings, name in tqdm(targets, "intervening"):
+    for findings, name in ProgressBar("Ablating families", targets, unit="family"):
         family, members = findings.family, findings.get_members(name)
         controls = sample_frequency_matched_controls(
             [member.column for member in members], excluded, counts[family.name], study.columns
@@ -250,14 +250,16 @@ def _run_interventions(
         if key not in evaluators:
             batches = text.iter_intervention_batches(family.task)
             evaluators[key] = build_evaluator(collection.model, batches, family.behaviour, budget)
-        findings.causal[name] = measure_causal_effects(evaluators[key], study.columns, members, controls, family)
+        findings.causal[name] = measure_causal_effects(
+            evaluators[key], study.columns, members, controls, counts[family.name], family
+        )
 
 
 def _measure_power(study: Study, text: TaskInputs, spools: dict[Task, list[ChunkSpool]], token_count: int) -> None:
     """Set `power` for each family that has no member in at least one dictionary."""
     feature_count = max(map(len, study.columns.ranges.values()))
     incomplete = [findings for findings in study.findings.values() if not all(findings.members.values())]
-    for findings in incomplete:
+    for findings in ProgressBar("Measuring statistical power", incomplete, unit="family"):
         family, splits = findings.family, spools[findings.family.task]
         findings.power = PowerAnalysis(
             measure_planted_recall(family, splits, feature_count), measure_model_baseline(family, splits[1])
@@ -269,7 +271,9 @@ def _measure_power(study: Study, text: TaskInputs, spools: dict[Task, list[Chunk
     underpowered = [findings.family for findings in incomplete if findings.power and not findings.power.enough_text]
     if "break_predictor" in study.findings and "break_predictor" not in {family.name for family in underpowered}:
         underpowered = [family for family in underpowered if not family.compares]  # expected length varies too little
-    for name, required in estimate_required_tokens(underpowered, token_count, feature_count, make_spools).items():
+    with report_wait("Estimating the required --tokens"):
+        required_tokens = estimate_required_tokens(underpowered, token_count, feature_count, make_spools)
+    for name, required in required_tokens.items():
         power = study.findings[name].power
         study.findings[name].power = power and power._replace(tokens_needed=required)
 
@@ -324,23 +328,25 @@ def run_study(
             gradients = None
             if WRAPPED in spools:
                 batch = next(generate_batches(collection.model, WRAPPED, splits.confirmation, 4 * CONTEXT_LENGTH))
-                gradients = LogitGradients(collection, columns, batch)
+                with report_wait("Computing logit gradients"):
+                    gradients = LogitGradients(collection, columns, batch)
 
         with _time_stage(study, "statistics"):
             families = [resolve_token_control(family, spools[family.task][0]) for family in families]
             searches = {}
-            for family in tqdm(families, "searching"):
+            for family in ProgressBar("Searching for members", families, unit="family"):
                 get_logit_effect = partial(_get_logit_effect, gradients, family)
                 searches[family.name] = search_family(family, spools[family.task], column_ranges, get_logit_effect)
             apply_exclusions(families, searches)
             counts = {}
-            for family in families:
+            for family in ProgressBar("Describing members", families, unit="family"):
                 confirmation = spools[family.task][1]
                 study.findings[family.name] = _build_findings(family, searches[family.name], columns)
                 _describe_members(study.findings[family.name], study, confirmation, means[family.name])
                 counts[family.name] = count_activations(confirmation, family.axis.label, columns.size)
             _measure_power(study, text, spools, token_count)
-            for concept, rule in CONCEPTS.items() if WRAPPED in spools else ():
+            concepts = CONCEPTS if WRAPPED in spools else {}
+            for concept, rule in ProgressBar("Finding covering sets", concepts.items(), unit="concept"):
                 train_data, test_data = (_ConceptSamples(spool, *rule) for spool in spools[WRAPPED][:2])
                 study.covers[concept] = dict(
                     zip(columns.ranges, find_covering_sets(train_data, test_data, column_ranges))

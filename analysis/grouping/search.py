@@ -1,7 +1,11 @@
 """Search a dictionary's activations for groups of features that represent a curve or a sphere."""
 
+from functools import partial
+
 import numpy as np
 import torch
+
+from dictlearn.cli import ProgressBar
 
 from .groups import Group, Split
 from .landmarks import MIN_FEATURES, find_overlapping, find_similar
@@ -48,12 +52,14 @@ def find_groups(
         return []
     decoders = decoders[alive]
     splits = [split._replace(acts=split.acts[:, alive]) for split in (fit_split, held_out_split)]
-    selected = _select_groups(
-        find_overlapping(decoders, splits)
-        + find_similar(decoders, splits, device)
-        + find_token_manifolds(decoders, splits, device)
-        + find_latents(splits)
-    )
+    searches = [
+        partial(find_overlapping, decoders, splits),
+        partial(find_similar, decoders, splits, device),
+        partial(find_token_manifolds, decoders, splits, device),
+        partial(find_latents, splits),
+    ]
+    progress = ProgressBar("Searching for manifolds", searches, unit="method")
+    selected = _select_groups([group for search in progress for group in search()])
     confirmed = [group for group in selected if _is_accepted(group.held_out_score, group.dimension)]
     confirmed.sort(key=lambda group: -group.held_out_score.value)
     return [group._replace(columns=alive[group.columns]).sort_members() for group in confirmed]

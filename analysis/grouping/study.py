@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from dictlearn import Features, UserError
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import HeldOutText, TextSources, encode_batch
 
 from .embeddings import compute_centroids
@@ -58,9 +59,11 @@ def find_manifolds(
     if text and held_out.data_config.wrap_share:
         held_out.wraps_as_training = isinstance(next(held_out.sample_documents(tokens), None), str)
     sequences, parts = [], []
-    for batch in held_out.sample_batches(min(features.spec.context, model.max_context), tokens):
-        sequences += batch
-        parts.append(encode_batch(model, {"": features.dictionary}, [item.ids for item in batch]).to_csr_matrix())
+    with ProgressBar("Reading text", total=tokens, unit="tok", unit_scale=True) as progress:
+        for batch in held_out.sample_batches(min(features.spec.context, model.max_context), tokens):
+            sequences += batch
+            parts.append(encode_batch(model, {"": features.dictionary}, [item.ids for item in batch]).to_csr_matrix())
+            progress.update(min(parts[-1].shape[0], tokens - progress.n))
     acts = sparse.vstack(parts, "csr")
     if acts.shape[0] < MIN_TOKENS or len(sequences) < 2:
         raise UserError(

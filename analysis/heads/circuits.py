@@ -159,7 +159,7 @@ class CountingCircuit(NamedTuple):
     """Probe scores, outputs, attention and OV responses of the counting heads."""
 
     r2: dict[int, float]  # of a count probe on the summed output of the first n heads
-    random_r2: dict[int, float]
+    random_r2: dict[int, float]  # NaN where the blocks have too few other heads
     counts: np.ndarray
     outputs: np.ndarray  # [heads, counts, 3], in the components of the count manifold
     attention: np.ndarray  # [heads, tokens in the line from 1]

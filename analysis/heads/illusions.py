@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 from dictlearn import LanguageModel
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import AttentionDecomposition, Head, wrap_text
 
 from ..data.vocabulary import get_vocabulary
@@ -88,7 +89,10 @@ def measure_illusions(
 
     original, baseline_attention = measure_texts([prompt.text for prompt in base_prompts])
     probability, attention = np.array(
-        [measure_texts([prompt.substitute_word(pair) for prompt in base_prompts]) for pair in strings]
+        [
+            measure_texts([prompt.substitute_word(pair) for prompt in base_prompts])
+            for pair in ProgressBar("Measuring illusions", strings, unit="string")
+        ]
     ).T
     return IllusionResults(
         pairs=strings,

@@ -9,6 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import AttentionDecomposition, Head, HookPoint, Intervention
 
 from ..data.activation_store import ActivationStore
@@ -67,7 +68,7 @@ def score_heads(blocks: Sequence[AttentionDecomposition], terms: RegressionTerms
     """
     rows, patterns = build_contrasts(terms, split)
     scores = []
-    for block in blocks:
+    for block in ProgressBar("Scoring heads", blocks, unit="block"):
         mixed = split.get_activations(block.mixed_site, rows)
         variance = compute_label_variance(mixed * block.compute_output_scale(mixed), block.w_o, patterns)
         scores.append(variance / split.get_activations(HookPoint(block.layer), rows).var(0).sum())
@@ -91,7 +92,8 @@ def attribute_behaviour(
         mixed = forward.stack_activations(sites)
         return (gradients[forward.token_mask] * (means.to(mixed) - mixed)).sum(0).cpu(), int(mask.sum())
 
-    changes, token_counts = zip(*map(attribute_batch, split.select_intervention_batches(behaviour)))
+    batches = ProgressBar("Attributing to heads", split.select_intervention_batches(behaviour), unit="batch")
+    changes, token_counts = zip(*map(attribute_batch, batches))
     return (torch.stack(changes).sum(0).unflatten(1, (blocks[0].head_count, -1)).sum(2) / sum(token_counts)).numpy()
 
 
@@ -103,14 +105,16 @@ def select_top_heads(scores: np.ndarray, count: int) -> list[Head]:
 def sample_control_heads(reference: Sequence[Head], head_count: int, seed: int) -> list[Head]:
     """Sample one control head for each head in `reference`, from the same block and not in `reference`.
 
-    A block with too few other heads contributes fewer. `head_count` is the number of heads per block.
+    The result is empty if a block has too few other heads, since a smaller set is no matched control. `head_count` is
+    the number of heads per block.
     """
     rng, layers = np.random.default_rng(seed), [head.layer for head in reference]
     candidates = {
         layer: [Head(layer, h) for h in rng.permutation(head_count).tolist() if (layer, h) not in reference]
         for layer in layers
     }
-    return [head for layer, shuffled in candidates.items() for head in shuffled[: layers.count(layer)]]
+    controls = [head for layer, shuffled in candidates.items() for head in shuffled[: layers.count(layer)]]
+    return controls if len(controls) == len(reference) else []
 
 
 class HeadAblation(NamedTuple):
@@ -118,8 +122,9 @@ class HeadAblation(NamedTuple):
 
     heads: list[str]
     change: InterventionEffect
-    controls: dict[str, InterventionEffect]
-    confirmed: bool  # the behaviour's loss increases more than in every control, beyond the confidence intervals
+    controls: dict[str, InterventionEffect]  # empty if `heads` has more than half of a block's heads
+    # Whether the loss increases more than in every control, beyond the confidence intervals. None without a control.
+    confirmed: bool | None
 
 
 def ablate_heads(
@@ -147,9 +152,8 @@ def ablate_heads(
         return evaluator.measure_effect(evaluator.model.apply_intervention(Intervention(edits, range(len(blocks)))))
 
     controls = [sample_control_heads(heads, blocks[0].head_count, seed) for seed in range(CONTROL_COUNT)]
-    effect, control_effects = (
-        measure_ablation(heads),
-        {" ".join(map(str, control)): measure_ablation(control) for control in controls},
-    )
+    distinct_controls = dict.fromkeys(tuple(sorted(control)) for control in controls if control)
+    effect = measure_ablation(heads)
+    control_effects = {" ".join(map(str, control)): measure_ablation(control) for control in distinct_controls}
     confirmed = all(effect.loss.exceeds_control(control.loss) for control in control_effects.values())
-    return HeadAblation([*map(str, heads)], effect, control_effects, confirmed)
+    return HeadAblation([*map(str, heads)], effect, control_effects, confirmed if control_effects else None)

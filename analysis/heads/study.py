@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dictlearn import LanguageModel, UserError
+from dictlearn.cli import report_wait
 from dictlearn.toolkit import AttentionDecomposition, Head, HookPoint, verify_decomposition
 
 from ..data.activation_store import INTERVENTION_TOKENS, ActivationStore
@@ -44,7 +45,7 @@ class HeadTwist(NamedTuple):
     widths: np.ndarray
     through_qk: circuits.QKAlignment
     residual: circuits.QKAlignment
-    control: circuits.QKAlignment  # the head of that block with the median score
+    control: circuits.QKAlignment | None  # the block's unselected head nearest to the median score, if there is one
 
 
 class BoundaryHeads(NamedTuple):
@@ -93,17 +94,20 @@ class MechanismResults(NamedTuple):
         return results
 
 
-def _measure_twist(block: AttentionDecomposition, head: Head, scores: np.ndarray, split: ActivationStore) -> HeadTwist:
-    """Measure the QK alignment of `head`. `scores` has the boundary score of each head in `block`, [heads]."""
+def _measure_twist(
+    block: AttentionDecomposition, head: Head, selected: Collection[Head], scores: np.ndarray, split: ActivationStore
+) -> HeadTwist:
+    """Measure the QK alignment of `head`, one of `selected`. `scores` has the scores of `block`, [heads]."""
     alignments = circuits.measure_twists(block, split)
-    median_head = np.argsort(scores)[block.head_count // 2 - 1]
+    lower_half = np.argsort(scores)[: block.head_count // 2].tolist()
+    controls = [index for index in lower_half if Head(head.layer, index) not in selected]
     return HeadTwist(
         head=str(head),
         counts=alignments.counts,
         widths=alignments.widths,
         through_qk=alignments.heads[head.head],
         residual=alignments.residual,
-        control=alignments.heads[median_head],
+        control=alignments.heads[controls[-1]] if controls else None,
     )
 
 
@@ -116,7 +120,7 @@ def _find_boundary_heads(
     return BoundaryHeads(
         boundary_scores=score_heads(blocks, BOUNDARY_TERMS, held_out),
         boundary=ablate_heads(evaluator, blocks, heads, selection),
-        twists=[_measure_twist(blocks[head.layer], head, scores[head.layer], held_out) for head in heads],
+        twists=[_measure_twist(blocks[head.layer], head, heads, scores[head.layer], held_out) for head in heads],
         tiling=circuits.measure_tiling(blocks, heads, splits),
     )
 
@@ -204,14 +208,16 @@ def run_mechanisms(
             wrapped = read_splits(WRAPPED)
             _check_line_breaking_text(wrapped, token_count)
         if "pivots" in parts:
-            pivots, pivot_errors = build_pivot_tables(
-                blocks[0], wrapped[0].labels["token"][wrapped[0].find_rows("token")]
-            )
+            token_ids = wrapped[0].labels["token"][wrapped[0].find_rows("token")]
+            with report_wait("Building pivot tables"):
+                pivots, pivot_errors = build_pivot_tables(blocks[0], token_ids)
             errors |= {f"pivot_{name}": error for name, error in pivot_errors.items()}
         if "boundary" in parts:
-            boundary = _find_boundary_heads(blocks, wrapped, build_evaluator(WRAPPED, LINE_BREAKING))
+            with report_wait("Measuring boundary heads"):
+                boundary = _find_boundary_heads(blocks, wrapped, build_evaluator(WRAPPED, LINE_BREAKING))
         if "counting" in parts:
-            counting = _find_counting_heads(blocks, wrapped, build_evaluator(WRAPPED, LINE_BREAKING), prose)
+            with report_wait("Measuring counting heads"):
+                counting = _find_counting_heads(blocks, wrapped, build_evaluator(WRAPPED, LINE_BREAKING), prose)
         for name, variable in variables.items():
             evaluator = build_evaluator(variable.task, variable.task.get_behaviour(variable.label))
             behaviours[name] = _find_behaviour_heads(blocks, read_splits(variable.task), evaluator)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
+from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import HookPoint, Intervention
 
 from ..data.activation_store import ActivationStore
@@ -204,7 +205,8 @@ def patch_means(
     }
     clean, changes, accuracy = score_patch(0 * build_patch(targets[0])), {}, {}
     for name, project in projections.items():
-        scores = np.array([score_patch(project(build_patch(target))) for target in targets])
+        progress = ProgressBar(f"Patching {variable.title} ({name})", targets, unit="value")
+        scores = np.array([score_patch(project(build_patch(target))) for target in progress])
         changes[name] = [Estimate.from_samples(change, source) for change in scores.diagonal().T - clean]
         if not behaviour.patch_metric:
             is_best = scores == scores.min(1, keepdims=True)  # Tied answers share the credit.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dictlearn import LanguageModel, UserError
+from dictlearn.cli import ProgressBar, report_wait
 from dictlearn.toolkit import HookPoint
 
 from ..data.activation_store import ActivationStore
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 BREAK_DECISION = "break_decision"  # The name that selects `Geometry.break_decision`.
+COMMON_KEYS = "model", "text", "tokens", "count_resolution"
+RESERVED_NAMES = BREAK_DECISION, *COMMON_KEYS, *BreakDecision._fields  # They share geometry.json with the variables.
 MIN_TOKENS = 2500  # per task and split
 COUNT_BANDS = 1, 15, 30, 66, 101, 151
 DEFAULT_VARIABLES = {
@@ -106,7 +109,7 @@ class Geometry(NamedTuple):
             }
             for name, result in self.variables.items()
         }
-        common = {key: getattr(self, key) for key in ("model", "text", "tokens", "count_resolution")}
+        common = {key: getattr(self, key) for key in COMMON_KEYS}
         return by_variable | common | (self.break_decision._asdict() if self.break_decision else {})
 
 
@@ -169,7 +172,10 @@ def run_geometry(
         ]
         tokens_read += sum(len(split.document) for split in splits)
         evaluator = None
-        for name, variable in ((name, variable) for name, variable in variables.items() if variable.task == task):
+        task_variables = {name: variable for name, variable in variables.items() if variable.task == task}
+        for name, variable in ProgressBar(
+            f"Measuring variables of {task.name}", task_variables.items(), unit="variable"
+        ):
             behaviour = task.get_behaviour(variable.label)
             if evaluator is None or evaluator.behaviour != behaviour:
                 evaluator = InterventionEvaluator(model, splits[1].select_intervention_batches(behaviour), behaviour)
@@ -179,6 +185,7 @@ def run_geometry(
                     variable, splits, HookPoint(results[name].linear.layer), COUNT_BANDS
                 )
         if with_break_decision and task == WRAPPED:
-            break_decision = measure_break_decision(model, splits, layers)
+            with report_wait("Measuring the break decision"):
+                break_decision = measure_break_decision(model, splits, layers)
     in_order = {name: results[name] for name in variables}
     return Geometry(model.name, prose.name, tokens_read, in_order, count_resolution, break_decision)

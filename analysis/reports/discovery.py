@@ -33,7 +33,8 @@ def build_report(discovery: DiscoveryResult) -> Page:
         f"Each prompt is four wrapped lines of {discovery.text}, after which the model predicts the newline. "
         "Graphs are pruned with no use of labels. The heads are those that carry most from the last newline to the "
         "last token, on other prompts. In the control, each active member is replaced by another active feature of "
-        f"its token and block. The mean replacement score is {discovery.replacement_score}."
+        "its token and block, on the prompts that have enough of them. "
+        f"The mean replacement score is {discovery.replacement_score}."
     )
     page.add_terms("edge", "influence", "replacement score", "±")
     return page

@@ -156,6 +156,7 @@ def _add_family_section(page: Page, study: Study, findings: FamilyResult) -> Non
                     (f"ablate {causal.strongest}", causal.strongest_ablated),
                     (f"steer {causal.strongest} to its peak", causal.strongest_steered),
                 )
+                if change
             ]
         )
     for key in (key for key, splits in findings.splits.items() if splits):

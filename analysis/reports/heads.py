@@ -13,10 +13,17 @@ from ..heads.study import BoundaryHeads, CountingHeads, MechanismResults
 from .chart_data import format_effect_row, make_curve, make_series
 
 TITLE = "The heads behind behaviours in"
+UNCONFIRMED = {False: "none confirmed", None: "no verdict"}
 
 
 def _format_verdict(name: str, ablation: HeadAblation) -> str:
     """Summarize `ablation` in text. The heads are named only if `ablation.confirmed`."""
+    if ablation.confirmed is None:
+        return (
+            f"{name} heads: no verdict. Ablating the best {len(ablation.heads)} changes the "
+            f"{ablation.change.loss_title} by {ablation.change.loss}, but they are more than half of a block's heads, "
+            "so no matched control exists."
+        )
     control = max((change.loss for change in ablation.controls.values()), key=lambda loss: loss.value)
     head_names = ", ".join(ablation.heads) if ablation.confirmed else "none beat their controls"
     return (
@@ -32,7 +39,10 @@ def _get_ablations(mechanisms: MechanismResults) -> dict[str, HeadAblation]:
         ablations["Boundary"] = mechanisms.boundary_heads.boundary
     if mechanisms.counting_heads:
         ablations["Counting"] = mechanisms.counting_heads.counting
-    return ablations | {_format_title(name): heads.ablation for name, heads in mechanisms.behaviours.items()}
+    for name, heads in mechanisms.behaviours.items():
+        title = _format_title(name)
+        ablations[f"{title} behaviour" if title in ablations else title] = heads.ablation
+    return ablations
 
 
 def _format_title(name: str) -> str:
@@ -43,7 +53,7 @@ def format_verdicts(mechanisms: MechanismResults) -> list[str]:
     """Return the answer, which names the confirmed heads, then the verdict on each set of heads."""
     ablations = _get_ablations(mechanisms)
     answer = " ".join(
-        f"{name} heads: {', '.join(ablation.heads) if ablation.confirmed else 'none confirmed'}."
+        f"{name} heads: {', '.join(ablation.heads) if ablation.confirmed else UNCONFIRMED[ablation.confirmed]}."
         for name, ablation in ablations.items()
     )
     return [
@@ -107,7 +117,7 @@ def _add_boundary_heads(page: Page, result: BoundaryHeads) -> None:
                 "best cosine through QK": twist.through_qk.peak,
                 "offset": twist.through_qk.offset,
                 "in the stream": twist.residual.peak,
-                "a median head": twist.control.peak,
+                "a median head": twist.control.peak if twist.control else None,
             }
             for twist in result.twists
         ]
@@ -120,9 +130,10 @@ def _add_boundary_heads(page: Page, result: BoundaryHeads) -> None:
             ("In the residual stream", first, first.residual),
             ("Through a median head", first, first.control),
         ]:
-            page.add_heatmap(
-                title, "previous line's length", "character count", twist.widths, twist.counts, alignment.cosine
-            )
+            if alignment:
+                page.add_heatmap(
+                    title, "previous line's length", "character count", twist.widths, twist.counts, alignment.cosine
+                )
         attention = [
             make_series(head, dict(zip(tiling.remaining.tolist(), values)))
             for head, values in zip(result.boundary.heads, tiling.attention)

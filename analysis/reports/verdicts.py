@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+from ..families.causal import CausalEvidence
 from ..families.findings import FamilyResult, Study
 from ..families.membership import Candidate
 from ..families.power import PLANTED_COUNT, PowerAnalysis
 
 FOUND, ONE_GENRE, TRANSFER_UNTESTED = "found", "found in one genre only", "found, but untested on another genre"
 NOT_FOUND, UNDERPOWERED = "not found", "too little text to tell"
+CAUSAL_VERDICTS = {True: "Confirmed by ablation", False: "Not confirmed by ablation", None: "No verdict from ablation"}
+LOW_CONTROL_FREQUENCY = 0.5
 
 
 def format_title(findings: FamilyResult) -> str:
@@ -73,16 +76,22 @@ def format_causal_verdict(findings: FamilyResult) -> str:
     best_name = select_best_dictionary(findings)
     name = best_name if best_name in findings.causal else [*findings.causal][-1]
     causal = findings.causal[name]
-    text = "Confirmed by ablation" if causal.confirmed else "Not confirmed by ablation"
-    text += f" in {name}" * (name != best_name)
+    text = CAUSAL_VERDICTS[causal.confirmed] + f" in {name}" * (name != best_name)
     if not causal.confirmed and (others := [other for other, result in findings.causal.items() if result.confirmed]):
-        text += f" here, though it is in {' and '.join(others)}"
-    title, change, control = (
-        causal.metric.replace("_", " "),
-        causal.ablated[causal.metric],
-        causal.control[causal.metric],
+        text += f" here, though it is {'confirmed ' * (causal.confirmed is None)}in {' and '.join(others)}"
+    title, baseline = causal.metric.replace("_", " "), causal.baseline[causal.metric].value
+    return (
+        f"{text}: the {title}, {baseline:.3g}, changes by {causal.ablated[causal.metric]} ({_format_control(causal)})."
     )
-    return f"{text}: the {title}, {causal.baseline[causal.metric].value:.3g}, changes by {change} (control {control})."
+
+
+def _format_control(causal: CausalEvidence) -> str:
+    if not causal.control:
+        return "no matched control: a block has fewer non-members than members"
+    text = f"control {causal.control[causal.metric]}"
+    if causal.control_frequency < LOW_CONTROL_FREQUENCY:
+        text += f", from features that fire {causal.control_frequency:.0%} as often"
+    return text
 
 
 def format_transfer(members: Sequence[Candidate]) -> str:

@@ -2,11 +2,12 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from analysis.circuits.graph_metrics import find_paths, measure_pairing
-from analysis.circuits.study import run_discovery
+from analysis.circuits.study import _compare_fields, run_discovery
 from analysis.data.splits import Splits
 from analysis.reports.discovery import build_report
 from dictlearn import Feature, Features
@@ -45,6 +46,14 @@ def test_pairing_ignores_non_feature_nodes():
     assert measure_pairing(SimpleNamespace(queries=queries, keys=keys), ROLES) == pytest.approx((0.75, 0.8, 0.6, True))
 
 
+def test_control_is_estimated_on_matched_prompts_only():
+    samples = [[[1, 1], [1, 1]], [[1, 1], [1, 0]], [[1, 1], [0, 0]]]
+    unmatched_roles = [set(), {"width"}, {"count", "width"}]
+    comparisons = _compare_fields(samples, ("count_queries", "width_keys"), np.arange(3), unmatched_roles)
+    assert comparisons["count_queries"].control.value == 1
+    assert np.isnan(comparisons["width_keys"].control.value)
+
+
 def test_discovery_finds_boundary_features_in_graphs(tiny_run, tmp_path, monkeypatch):
     """Every feature is labelled as a boundary feature, so none is left for the control."""
     features = Features(tiny_run / "dictionaries/wcc-32")
@@ -53,6 +62,7 @@ def test_discovery_finds_boundary_features_in_graphs(tiny_run, tmp_path, monkeyp
     }
     monkeypatch.setattr(features, "next_tokens", lambda *_: [NextToken("\n", 0, 1)])
     discovery = run_discovery(features, Splits(*[make_passages()] * 3, "prose", ""), 6, 50)
-    assert discovery.paths["boundary"].families.value > 0.5 > discovery.paths["boundary"].control.value == 0
+    assert discovery.paths["boundary"].families.value > 0.5
+    assert str(discovery.paths["boundary"]).endswith("(no matched control)")
     build_report(discovery).write(tmp_path / "report.html")
     assert "Over 6 line breaks" in (tmp_path / "report.html").read_text()

@@ -34,6 +34,12 @@ def test_controls_are_unused_and_match_layer_and_frequency():
     assert np.abs(np.array(controls) - [20, 21, 180]).max() <= 5
 
 
+def test_controls_are_empty_if_one_layer_has_too_few_non_members():
+    columns, counts = FeatureColumns({"d": random_dictionary(features=4)}), np.ones(12)
+    assert len(sample_frequency_matched_controls([0, 1, 4], [], counts, columns)) == 3
+    assert sample_frequency_matched_controls([0, 1, 2, 4], [], counts, columns) == []
+
+
 @pytest.mark.parametrize("kind", ["wcc", "clt"])
 def test_logit_gradients_match_finite_differences(tiny, kind):
     features = Features(random_dictionary(kind, width=32, model=tiny), tiny)

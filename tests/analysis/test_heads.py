@@ -125,6 +125,15 @@ def test_verdict_names_only_confirmed_heads(tiny, split):
     )
 
 
+@pytest.mark.parametrize("surplus", [0, 1])
+def test_ablate_heads_has_verdict_only_with_matched_controls(tiny, split, surplus):
+    blocks = [AttentionDecomposition(tiny, layer) for layer in range(3)]
+    heads = [Head(1, index) for index in range(blocks[1].head_count // 2 + surplus)]
+    ablation = ablate_heads(InterventionEvaluator(tiny, split.batches[:1], WRAPPED.behaviour), blocks, heads, split)
+    assert [len(name.split()) for name in ablation.controls] == ([] if surplus else [len(heads)])
+    assert (ablation.confirmed is None) == ("no verdict" in _format_verdict("Boundary", ablation)) == bool(surplus)
+
+
 def test_tiling_recovers_peak_of_each_head(split):
     """Two planted heads write Gaussians centred at 5 and 25 characters remaining, along one direction each."""
     remaining = split.labels["characters_remaining"]

@@ -19,7 +19,7 @@ from analysis.families.study import resolve_token_control
 from analysis.reports.families import build_report
 from analysis.reports.families_json import serialize_study
 from analysis.reports.family_members import _build_curve, sort_for_display
-from analysis.reports.verdicts import classify_verdict, format_coverage, format_overview
+from analysis.reports.verdicts import classify_verdict, format_causal_verdict, format_coverage, format_overview
 from analysis.stats.coding import Coding
 from analysis.tasks import WRAPPED, Behaviour, Task
 from dictlearn import Features, UserError
@@ -180,6 +180,14 @@ def test_find_families_names_field_and_scores_task_behaviour(tiny, tmp_path):
     assert (up.confirmed, down.confirmed) == (up.ablated.loss.value > 0, down.ablated.loss.value > 0)
     page_text = str(build_report(study).elements)
     assert "the up loss" in page_text and "newline" not in page_text
+
+    assert "fire 0% as often" in format_causal_verdict(study.findings["up"])
+
+    dictionary.w_enc[0], dictionary.b_enc[0] = dictionary.w_enc[0, 1].clone(), weights[-1]  # All features are members.
+    study = analysis.find_families(Features(dictionary, tiny), families=families[0], only="up", **options)
+    (up,) = study.findings["up"].causal.values()
+    assert up.confirmed is None and up.control is None
+    assert "no matched control" in str(build_report(study).elements)
 
     unscored = make_word_family("none", 1, lambda labels: labels["word"] > 9)
     with pytest.raises(UserError, match="behaviour 'none' of task 'none' selects no token"):
