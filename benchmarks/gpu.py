@@ -20,13 +20,15 @@ import torch
 from dictlearn.tables import format_table
 
 ROOT = Path(__file__).parents[1]
-GPU_TESTS = "triton or test_gpu or test_devices or not (cpu or reference or dense)"
+GPU_TESTS = "triton or test_gpu or test_devices or test_fallback or test_mps or not (cpu or reference or dense)"
 TEST_FILES = (
     "kernels/test_backends.py",
     "training/test_gradients.py",
     "training/test_gpu.py",
     "test_devices.py",
     "kernels/test_rounding.py",
+    "kernels/test_fallback.py",
+    "model/test_mps.py",
     "training/test_static_step.py",
 )
 

@@ -91,6 +91,8 @@ def train_saelens(settings: PeerSettings) -> None:
 
 def train_sparsify(settings: PeerSettings) -> None:
     """Train TopK with sparsify's trainer and its default optimizer."""
+    if DEVICE == "cpu":
+        os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
     import sparsify
     from transformers import AutoConfig, AutoModel
 
