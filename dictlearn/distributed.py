@@ -18,6 +18,10 @@ from .rendezvous import init_default_group
 
 T = TypeVar("T")
 
+# An all-to-all gather sends `world_size` copies of each shard. Shards of a random batch are below
+# MAX_SHARD_RATIO times their mean length plus SHARD_LENGTH_MARGIN; a longer one is broadcast instead.
+MAX_SHARD_RATIO, SHARD_LENGTH_MARGIN = 1.5, 32
+
 
 @dataclass(frozen=True)
 class DistributedContext:
@@ -65,14 +69,21 @@ class DistributedContext:
         if self.world_size == 1:
             return lambda: shard
         lengths = [stop - start for start, stop in pairwise(bounds)]
-        copies = shard.transpose(0, 1).repeat(self.world_size, 1, 1)
-        output = copies.new_empty(bounds[-1], *copies.shape[1:])
-        work = dist.all_to_all_single(
-            output, copies, lengths, [shard.shape[1]] * self.world_size, self.group, async_op=True
-        )
+        rows = shard.transpose(0, 1)
+        output = rows.new_empty(bounds[-1], *rows.shape[1:])
+        if max(lengths) > MAX_SHARD_RATIO * bounds[-1] / self.world_size + SHARD_LENGTH_MARGIN:
+            parts = output.split(lengths)
+            parts[self.rank].copy_(rows)
+            requests = [
+                dist.broadcast(part, rank, self.group, async_op=True) for rank, part in enumerate(parts) if len(part)
+            ]
+        else:
+            copies, send_lengths = rows.repeat(self.world_size, 1, 1), [len(rows)] * self.world_size
+            requests = [dist.all_to_all_single(output, copies, lengths, send_lengths, self.group, async_op=True)]
 
         def wait() -> Tensor:
-            work.wait()
+            for request in requests:
+                request.wait()
             return output.transpose(0, 1)
 
         return wait

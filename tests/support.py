@@ -6,7 +6,8 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from functools import cache
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -150,6 +151,30 @@ def random_dictionary(kind="wcc", layers=(0, 1, 2), features=24, width=16, seed=
         if reads == writes:
             dictionary.output_mean.copy_(dictionary.input_mean), dictionary.output_scale.copy_(dictionary.input_scale)
     return dictionary
+
+
+def compute_replacement_kl(model, dictionary, ids):
+    """Return the differentiable KL divergence at each unmasked token of `ids`, with every MLP's output replaced."""
+    spec, acts = dictionary.spec, []
+    mask = model.run_with_cache([ids], spec.sites).token_mask
+
+    def replace_output(slot, module, inputs, output):
+        source = inputs[0] if spec.reads[slot].hook == "mlp_in" else output
+        x = (source[mask] - dictionary.input_mean[slot]) / dictionary.input_scale[slot]
+        pre = x @ dictionary.w_enc[slot].T + dictionary.b_enc[slot]
+        acts.append(pre * (pre > dictionary.threshold[slot]))
+        total = dictionary.b_dec[slot] + (x @ dictionary.w_skip[slot].T if spec.skip else 0)
+        for index, (group, written_slot) in enumerate(spec.decoder.connections):
+            if written_slot == slot:
+                total = total + acts[group] @ dictionary.w_dec[index]
+        return output.index_put((mask,), total * dictionary.output_scale[slot] + dictionary.output_mean[slot])
+
+    clean = model.module(torch.tensor([ids])).logits[mask].log_softmax(1).detach()
+    with ExitStack() as hooks:
+        for slot, site in enumerate(spec.writes):
+            hooks.enter_context(model.blocks[site.layer].mlp.register_forward_hook(partial(replace_output, slot)))
+        spliced = model.module(torch.tensor([ids])).logits[mask].log_softmax(1)
+    return (clean.exp() * (clean - spliced)).sum(1)
 
 
 def make_activations(token_count=8192, layers=2, width=16, atom_count=24, mean_l0=3, seed=0):

@@ -46,10 +46,30 @@ dist.barrier()
 open(f"{sys.argv[-1]}-{os.environ['RANK']}.json", "w").write(json.dumps(counts))
 """
 
+GATHERING_WORKER = """
+import itertools
+import torch
+from dictlearn.distributed import start_ranks
+with start_ranks("cpu") as ranks:
+    for lengths in [600, 0, 0], [0, 500, 100], [210, 190, 200]:
+        bounds = list(itertools.accumulate(lengths, initial=0))
+        expected = torch.arange(2 * 600 * 64).view(2, 600, 64).bfloat16()
+        shard = expected[:, bounds[ranks.rank] : bounds[ranks.rank + 1]].contiguous()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            gathered = ranks.all_gather_concat_async(shard, bounds)()
+        assert torch.equal(gathered, expected)
+        assert max(event.cpu_memory_usage for event in profile.events()) < 1.1 * expected.nbytes
+"""
+
 
 def write_script(directory, text):
     (directory / "worker.py").write_text(text)
     return directory / "worker.py"
+
+
+def test_gather_of_unequal_shards_allocates_one_batch(tmp_path):
+    script = write_script(tmp_path, GATHERING_WORKER)
+    wait_for_exit(start_python(*TORCHRUN, "--standalone", "--nproc-per-node", 3, script))
 
 
 def test_nodes_rejoin_with_different_restart_counts(tmp_path):

@@ -8,6 +8,7 @@ from ..errors import UserError
 from ..features.collection import LoadOptions, open_collection
 from ..features.held_out_text import HeldOutText
 from ..pages import to_json_value
+from ..progress import report_wait
 from ..storage.files import write_json
 from ..storage.outputs import replace_results, resolve_results_directory
 from ..storage.tensor_files import write_tensors
@@ -35,14 +36,16 @@ def _read_tables(arguments: argparse.Namespace) -> dict[str, LabelledTexts]:
 
 
 def _write_evaluation(arguments: argparse.Namespace, directory: Path) -> None:
-    tables = _read_tables(arguments)
+    with report_wait("Reading --labels"):
+        tables = _read_tables(arguments)
     collection = open_collection(arguments.paths, arguments.model, LoadOptions.from_arguments(arguments))
     model, dictionaries = collection.model, collection.dictionaries
     features = {name: SiteFeatures(dictionary, arguments.probe_layer) for name, dictionary in dictionaries.items()}
 
-    text = HeldOutText(arguments.text, arguments.column, collection.corpora, model.tokens, strict=True)
     context = min(collection.first.spec.context, model.max_context)
-    batches = [[sequence.ids for sequence in batch] for batch in text.sample_batches(context, arguments.tokens)]
+    with report_wait("Sampling held-out text"):
+        text = HeldOutText(arguments.text, arguments.column, collection.corpora, model.tokens, strict=True)
+        batches = [[sequence.ids for sequence in batch] for batch in text.sample_batches(context, arguments.tokens)]
     evaluation = evaluate_dictionaries(model, dictionaries, lambda: batches, text.name)
     quality = evaluate_quality(model, features, text, context, arguments.tokens, tables, arguments.skip)
 
@@ -50,9 +53,10 @@ def _write_evaluation(arguments: argparse.Namespace, directory: Path) -> None:
     for name, metrics in results["dictionaries"].items():
         metrics |= vars(quality[name])
     write_json(directory / "eval.json", to_json_value(results, 6))
-    norms = {name: dictionary.compute_decoder_norms() for name, dictionary in dictionaries.items()}
-    write_tensors(directory / "decoder_norms.safetensors", norms)
-    build_report(evaluation, quality, dictionaries).write(directory / "report.html")
+    with report_wait("Writing the report"):
+        norms = {name: dictionary.compute_decoder_norms() for name, dictionary in dictionaries.items()}
+        write_tensors(directory / "decoder_norms.safetensors", norms)
+        build_report(evaluation, quality, dictionaries).write(directory / "report.html")
     print(format_table(build_overview_rows(evaluation)))
     print(f"On {evaluation.tokens:,} tokens of {text.name}, where the model's own loss is {evaluation.loss:.3f}.")
     print(format_quality(quality))

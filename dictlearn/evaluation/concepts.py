@@ -109,13 +109,23 @@ def build_context_dataset(windows: Sequence[tuple[int, TokenizedSequence]]) -> P
 
 
 def build_labelled_dataset(tokens: TokenizerAdapter, name: str, table: LabelledTexts, context: int) -> ProbeDataset:
-    """Return one example for each text, pooled in two ways: the mean of its tokens, and its last token."""
-    by_text = tokens.tokenize_passages(table.texts, context)
-    sequences = [window.ids for windows in by_text for window in windows]
-    lengths, last_token_task = [*map(len, sequences)], f"{name}, last token"
-    examples = np.repeat(np.arange(len(by_text)), [*map(len, by_text)])
-    last_examples = np.where(np.diff(examples, append=-1) != 0, examples, -1)
-    poolings = {f"{name}, mean": examples.repeat(lengths), last_token_task: last_examples.repeat(lengths)}
+    """Return one example for each text, pooled in two ways: the mean of its tokens, and its last token.
+
+    The last token of a text that exceeds `context` is read in an additional, full window that ends with the text.
+    """
+    prefix, last_token_task = tokens.bos_ids, f"{name}, last token"
+    sequences, mean_examples, last_examples = [], [], []
+    for example, windows in enumerate(tokens.tokenize_passages(table.texts, context)):
+        sequences += [window.ids for window in windows]
+        mean_examples += [example] * len(windows)
+        last_examples += [example if len(windows) == 1 else -1] * len(windows)
+        if len(windows) > 1:
+            ids = [token for window in windows[-2:] for token in window.ids[len(prefix) :]]
+            sequences.append(prefix + ids[len(prefix) - context :])
+            mean_examples.append(-1)
+            last_examples.append(example)
+    lengths = [*map(len, sequences)]
+    poolings = {f"{name}, mean": np.repeat(mean_examples, lengths), last_token_task: np.repeat(last_examples, lengths)}
     unit_ids: dict[str, int] = {}  # copies of a text are one unit, so that none is in both splits
     units = np.array([unit_ids.setdefault(" ".join(text.casefold().split()), len(unit_ids)) for text in table.texts])
     return ProbeDataset(sequences, poolings, "text", units, table.concepts, last_token_task)

@@ -2,10 +2,11 @@
 
 import io
 import json
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class LabelledTexts(NamedTuple):
 
 
 def _read_rows(path: Path, text_columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """Yield each row's location and content."""
+    """Yield each row's location and content. A JSON number keeps its digits, so that 3.1 and 3.10 are distinct."""
     if (suffix := get_format(path)) not in FORMATS:
         raise UserError(f"--labels must be one of {', '.join(FORMATS)}")
     decompress = fsspec.compression.compr[COMPRESSIONS.get(path.suffix.lower())]
@@ -48,11 +49,11 @@ def _read_rows(path: Path, text_columns: Sequence[str]) -> Iterator[tuple[str, A
     if suffix in DELIMITERS:
         yield from ((f"line {number}", row) for number, row in read_table_rows(lines, DELIMITERS[suffix], text_columns))
     elif text.lstrip().startswith("["):
-        yield from ((f"row {number}", row) for number, row in enumerate(json.loads(text), 1))
+        yield from ((f"row {number}", row) for number, row in enumerate(json.loads(text, parse_float=Decimal), 1))
     else:
         for number, line in enumerate(lines, 1):
             try:
-                yield from [(f"line {number}", json.loads(line))] if line.strip() else []
+                yield from [(f"line {number}", json.loads(line, parse_float=Decimal))] if line.strip() else []
             except ValueError as error:
                 raise UserError(f"line {number}: not JSON ({error}); expected one object a line") from None
 
@@ -64,11 +65,15 @@ def _get_cell(row: Mapping[str, Any], columns: Sequence[str]) -> Any:
 
 
 def _normalize_label(label: Any) -> str:
-    """Return one spelling for `1`, `1.0` and ` 1`, and for `Yes` and `yes`. A missing label is the empty string."""
-    text = "" if label is None else unicodedata.normalize("NFKC", str(label)).strip().casefold()
-    with suppress(ValueError):
-        return "" if np.isnan(float(text)) else repr(float(text)).removesuffix(".0")
-    return text
+    """Return the class name, without letter case or surrounding whitespace. A missing label is the empty string.
+
+    A string is never parsed, so "3.10", "007" and "nan" are names. Of typed numbers, 1.0 equals 1 and NaN is missing,
+    because pandas converts a column of integers with a missing value to floats.
+    """
+    if isinstance(label, float | Decimal):
+        return "" if math.isnan(label) else str(label).removesuffix(".0").casefold()
+    text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else "" if label is None else str(label)
+    return unicodedata.normalize("NFC", text.strip().casefold())
 
 
 def _read_pairs(path: Path, text_columns: Sequence[str], label_columns: Sequence[str]) -> list[tuple[str, str]]:

@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from ..dictionary.dead_fraction import compute_dead_fraction
 from ..dictionary.fvu import RunningFVU
+from ..dictionary.incremental import IncrementalReconstruction
 from ..dictionary.module import Dictionary
 from ..dictionary.spec import DictionarySpec
+from ..errors import UserError
 from ..model.language_model import ForwardOutput, LanguageModel
 from ..model.sites import HookPoint
+from ..progress import ProgressBar
 from .block_replay import BlockReplay
-from .splicing import CleanPass, ScoredBatch, SplicedLoss, SpliceEvaluator, regroup_by_length
+from .splicing import CleanPass, ScoredBatch, SplicedLoss, SpliceEvaluator, build_replacement_edits, regroup_by_length
 
 DENSE_RATE = 0.1  # a feature is dense if it is active on more than this fraction of tokens
+MIN_DENSE_TOKENS = 300  # a feature at DENSE_RATE is then active on about 30
+MIN_RECOVERED_TOKENS = 100  # scored tokens; with fewer, the denominator of `recovered` is mostly noise
 RATE_BIN_EDGES = np.arange(-7, 0.01, 0.25)  # log10
 
 
@@ -27,7 +32,7 @@ class SpliceMetrics(NamedTuple):
     kl: float
     ablated_loss: float  # with the mean activation spliced in
     ablated_kl: float
-    recovered: float  # fraction of the loss increase from mean ablation that the reconstruction recovers
+    recovered: float  # fraction of the loss increase from mean ablation that the reconstruction recovers, or NaN
 
 
 class RateHistogram(NamedTuple):
@@ -55,8 +60,8 @@ class DictionaryMetrics(NamedTuple):
     features: int
     fvu: float
     l0: float
-    dead: float  # dead and dense are fractions of the features
-    dense: float
+    dead: float | None  # dead and dense are fractions of the features, or None if the sample is too small
+    dense: float | None
     fvu_by_site: dict[str, float]
     l0_by_layer: dict[int, float]
     spliced: dict[str, SpliceMetrics]  # by the block spliced, or "all"
@@ -72,10 +77,11 @@ class Evaluation(NamedTuple):
     tokens: int
     loss: float  # loss of the unmodified model
     dictionaries: dict[str, DictionaryMetrics]
+    scored_tokens: int  # the sample size of the losses and KL divergences
 
     def to_json(self) -> dict[str, Any]:
         serialized = {
-            name: {key: value for key, value in metrics._asdict().items() if value is not None}
+            name: {key: value for key, value in metrics._asdict().items() if key != "diff" or value}
             for name, metrics in self.dictionaries.items()
         }
         return self._asdict() | {"dictionaries": serialized}
@@ -104,7 +110,12 @@ class MetricsAccumulator:
         self.activation_counts.index_put_(
             tuple(acts.indices()[1:]), self.activation_counts.new_ones(()), accumulate=True
         )
-        self.splice.add_batch(clean, reconstruction)
+        token_mask = clean.forward.token_mask
+        if self.splice.is_joint:
+            incremental = IncrementalReconstruction(self.dictionary, inputs, is_differentiable=False)
+            self.splice.add_batch(clean, [build_replacement_edits(incremental, token_mask)])
+        else:
+            self.splice.add_batch(clean, self.splice.build_edits(reconstruction, token_mask))
 
     def compute_metrics(self, clean_loss: float, ablated: Mapping[str, SplicedLoss]) -> DictionaryMetrics:
         """Return the metrics, given the unmodified model's loss and the mean-ablation losses by splice name."""
@@ -114,6 +125,8 @@ class MetricsAccumulator:
         for name, splice_loss in self.splice.compute_losses().items():
             baseline = ablated[name]
             recovered = (baseline.loss - splice_loss.loss) / (baseline.loss - clean_loss or np.nan)
+            if self.splice.token_count < MIN_RECOVERED_TOKENS:
+                recovered = np.nan
             spliced[name] = SpliceMetrics(
                 *splice_loss, ablated_loss=baseline.loss, ablated_kl=baseline.kl, recovered=recovered
             )
@@ -123,8 +136,8 @@ class MetricsAccumulator:
             features=spec.features,
             fvu=self.errors.fvu,
             l0=float(rates.sum()),
-            dead=float((rates == 0).mean()),
-            dense=float((rates > DENSE_RATE).mean()),
+            dead=compute_dead_fraction(int((rates == 0).sum()), rates.size, int(self.activation_counts.sum())),
+            dense=float((rates > DENSE_RATE).mean()) if self.errors.token_count >= MIN_DENSE_TOKENS else None,
             fvu_by_site=dict(zip(map(str, spec.writes), self.errors.fvu_by_site.tolist())),
             l0_by_layer=dict(zip(spec.feature_layers, rates.sum(1).tolist())),
             spliced=spliced,
@@ -171,27 +184,32 @@ def evaluate_dictionaries(
     accumulators = {name: MetricsAccumulator(dictionary) for name, dictionary in dictionaries.items()}
     specs = [dictionary.spec for dictionary in dictionaries.values()]
     scored_batches = regroup_by_length(batches())
-    means = _compute_mean_targets(model, specs, tqdm(scored_batches, "means", unit="batch"))
+    means = _compute_mean_targets(model, specs, ProgressBar("Computing mean activations", scored_batches, unit="batch"))
     ablations = {writes: SpliceEvaluator(writes) for writes in means}  # shared by dictionaries with equal sites
     replay = BlockReplay(model)
-    for count in {count for splice in ablations.values() for count in splice.list_skipped_block_counts()}:
+    block_counts = {count for splice in ablations.values() for count in splice.list_skipped_block_counts()}
+    for count in ProgressBar("Verifying block replay", block_counts, unit="block"):
         replay.verify_count(count)
 
     total_loss, scored_count = 0.0, 0
-    for batch in tqdm(scored_batches, "splicing", unit="batch"):
+    for batch in ProgressBar("Splicing", scored_batches, unit="batch"):
         clean = CleanPass(replay, batch, [site for spec in specs for site in spec.sites])
+        if not (token_mask := clean.forward.token_mask).any():
+            continue
         total_loss += clean.total_loss
         scored_count += len(clean.next_ids)
         for accumulator in accumulators.values():
             accumulator.add_batch(clean)
         for writes, splice in ablations.items():
-            splice.add_batch(clean, means[writes].expand(int(clean.forward.token_mask.sum()), -1, -1))
+            replacement = means[writes].expand(int(token_mask.sum()), -1, -1)
+            splice.add_batch(clean, splice.build_edits(replacement, token_mask))
 
+    if not scored_count:
+        raise UserError(f"{text} has no unmasked token at a scored position; raise --tokens, or pass another --text")
     loss = total_loss / scored_count
     metrics = {
         name: accumulator.compute_metrics(loss, ablations[dictionaries[name].spec.writes].compute_losses())
         for name, accumulator in accumulators.items()
     }
-    return Evaluation(
-        model.name, text, max(accumulator.errors.token_count for accumulator in accumulators.values()), loss, metrics
-    )
+    token_count = max(accumulator.errors.token_count for accumulator in accumulators.values())
+    return Evaluation(model.name, text, token_count, loss, metrics, scored_count)

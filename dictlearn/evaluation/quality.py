@@ -7,6 +7,7 @@ import numpy as np
 
 from ..features.held_out_text import HeldOutText
 from ..model.language_model import LanguageModel
+from ..progress import ProgressBar, report_wait
 from .absorption import AbsorptionResult, FirstLetterProbe
 from .agreement import AgreementResult, find_other_seeds, measure_agreement
 from .concepts import (
@@ -62,9 +63,9 @@ class QualityEvaluator:
                 "neurons": task.probe_matrix(data.matrices[site]),
                 "pca": task.probe_matrix(project_principal_components(data.matrices[site], task.is_training)),
             }
-            for site in self.sites
+            for site in ProgressBar(f"Probing baselines on {task_name}", self.sites, unit="site")
         }
-        for name, entry in self.features.items():
+        for name, entry in ProgressBar(f"Probing {task_name}", self.features.items(), unit="dictionary"):
             own, random = (task.probe_matrix(data.matrices[encoder]) for encoder in (entry, self.random[name]))
             samples = {"dictionary": own, **baselines[entry.site], "random": random}
             self.results[name].probing[task_name] = task.summarize_probes(samples)
@@ -87,13 +88,16 @@ class QualityEvaluator:
         """Calibrate the random dictionaries, probe the tokens of `dataset`, and compare seeds on them."""
         if "probing" not in self.skip:
             sites = [site for entry in self.features.values() for site in (*entry.reads, entry.site)]
-            calibration = self.model.run_with_cache(dataset.sequences[:CALIBRATION_SEQUENCES], sites)
-            self.random = {name: RandomFeatures(entry, calibration) for name, entry in self.features.items()}
+            with report_wait("Calibrating random baselines"):
+                calibration = self.model.run_with_cache(dataset.sequences[:CALIBRATION_SEQUENCES], sites)
+                self.random = {name: RandomFeatures(entry, calibration) for name, entry in self.features.items()}
         has_seeds = "agreement" not in self.skip and any(
             find_other_seeds(name, self.features) for name in self.features
         )
         data = self.probe_dataset(dataset).get("context") if self.random or has_seeds else None
-        for name in self.features if "agreement" not in self.skip else ():
+        for name in ProgressBar(
+            "Comparing seeds", () if "agreement" in self.skip else self.features, unit="dictionary"
+        ):
             acts = {key: data.matrices[entry] for key, entry in self.features.items()} if data else {}
             documents = dataset.units[data.examples] if data else dataset.units
             self.results[name].agreement = measure_agreement(name, self.features, acts, documents)
@@ -109,8 +113,9 @@ class QualityEvaluator:
         if "absorption" in self.skip:
             return
         letters = np.array([word[0].lower() for word in words.values()])
-        probes = {site: FirstLetterProbe(data.matrices[site], letters[data.examples]) for site in self.sites if data}
-        for name, entry in self.features.items():
+        sites = ProgressBar("Fitting first-letter probes", self.sites, unit="site")
+        probes = {site: FirstLetterProbe(data.matrices[site], letters[data.examples]) for site in sites if data}
+        for name, entry in ProgressBar("Measuring absorption", self.features.items(), unit="dictionary"):
             self.results[name].absorption = (
                 probes[entry.site].measure_absorption(data.matrices[entry], entry.get_decoders) if data else NO_WORDS
             )
@@ -134,7 +139,9 @@ def evaluate_quality(
         skip: The measurements to omit: "probing", "absorption" or "agreement".
     """
     evaluator = QualityEvaluator(model, features, skip)
-    evaluator.evaluate_context(build_context_dataset(sample_windows(text, context, token_count)))
+    with report_wait("Sampling text for probing"):
+        context_dataset = build_context_dataset(sample_windows(text, context, token_count))
+    evaluator.evaluate_context(context_dataset)
     evaluator.evaluate_words()
     for name, table in tables.items():
         evaluator.probe_dataset(build_labelled_dataset(model.tokens, name, table, context))

@@ -10,12 +10,13 @@ from ..dictionary.module import Dictionary
 from ..features.ids import Feature
 from ..pages import Page
 from .charts import add_dictionary_chart
-from .metrics import DictionaryMetrics, DiffFeatureGroups, Evaluation
+from .metrics import MIN_RECOVERED_TOKENS, DictionaryMetrics, DiffFeatureGroups, Evaluation
 from .quality import FeatureQuality
 from .quality_report import add_quality_details, add_quality_overview, summarize_quality
 
 TITLE = "Dictionaries on"
 SPLICED_COLUMNS = {"loss": "spliced loss", "kl": "KL", "ablated_loss": "loss with the mean", "recovered": "recovered"}
+TOO_FEW_TOKENS = "too few tokens"
 MAX_HEATMAP_FEATURES = 400  # per dictionary, in the heatmap of decoder norms
 
 
@@ -35,6 +36,9 @@ def build_overview_rows(evaluation: Evaluation) -> list[dict[str, Any]]:
         row = {"dictionary": name, "FVU": metrics.fvu, "L0": metrics.l0, "dead": metrics.dead, "dense": metrics.dense}
         for key, header in SPLICED_COLUMNS.items():
             row[header] = float(np.mean([getattr(spliced, key) for spliced in metrics.spliced.values()]))
+        row |= {key: TOO_FEW_TOKENS for key in ("dead", "dense") if row[key] is None}
+        if evaluation.scored_tokens < MIN_RECOVERED_TOKENS:
+            row["recovered"] = TOO_FEW_TOKENS
         if any(len(other.fvu_by_site) > 1 for other in evaluation.dictionaries.values()):
             row["worst layer"] = find_worst_layer(metrics) or ""
         rows.append(row)
@@ -127,8 +131,9 @@ def build_report(
     )
     page.add_table(rows)
     page.add_text(
-        f"Measured on {evaluation.tokens:,} tokens of {evaluation.text}. On so many, a feature that fires on fewer "
-        f"than one token in {evaluation.tokens // 3:,} may look dead."
+        f"Measured on {evaluation.tokens:,} tokens of {evaluation.text}, and the losses on "
+        f"{evaluation.scored_tokens:,} of them. A feature that fires on fewer than one token in "
+        f"{evaluation.tokens // 3:,} may look dead."
     )
     page.add_terms("FVU", "L0", "dead", "dense", "KL", "recovered")
     _plot_comparisons(page, results, rows)

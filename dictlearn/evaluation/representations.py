@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from tqdm import tqdm
 
 from ..dictionary.module import Dictionary
 from ..errors import UserError
 from ..features.encoding import batch_by_length
 from ..features.weights import TopKResult, compute_top_scores
 from ..model.language_model import ForwardOutput, LanguageModel
+from ..progress import ProgressBar
 from .concepts import ProbeDataset
 
 
@@ -126,7 +126,7 @@ def represent_dataset(
     encoders: list[SiteFeatures | RandomFeatures] = [*features.values(), *extra]
     lengths = [*map(len, dataset.sequences)]
     offsets, sums = np.cumsum([0, *lengths]), defaultdict(list)
-    for batch in tqdm([*batch_by_length(lengths)], next(iter(dataset.poolings)), unit="batch"):
+    for batch in ProgressBar(f"Encoding {next(iter(dataset.poolings))}", [*batch_by_length(lengths)], unit="batch"):
         forward = model.run_with_cache([dataset.sequences[index] for index in batch], read_sites + probed_sites)
         token_indices = offsets[batch, None] + np.arange(forward.token_mask.shape[1])
         is_pooled = np.any([ids.take(token_indices, mode="clip") >= 0 for ids in dataset.poolings.values()], 0)

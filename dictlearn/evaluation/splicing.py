@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..dictionary.incremental import IncrementalReconstruction
 from ..features.encoding import batch_by_length
 from ..model.hooks import EditFunction
 from ..model.language_model import pad_sequences
@@ -52,15 +53,49 @@ class SplicedLoss(NamedTuple):
     kl: float  # KL(unmodified ‖ spliced)
 
 
+def build_constant_edits(
+    sites: Sequence[HookPoint], replacement: Tensor, token_mask: Tensor
+) -> dict[HookPoint, EditFunction]:
+    """Return the edits that write `replacement`, [unmasked tokens, sites, d_out], to the tokens of `token_mask`."""
+
+    def replace_activation(rows: Tensor, value: Tensor) -> Tensor:
+        return value.index_put((token_mask,), rows.to(value))
+
+    return {site: partial(replace_activation, rows) for site, rows in zip(sites, replacement.unbind(1), strict=True)}
+
+
+def build_replacement_edits(
+    reconstruction: IncrementalReconstruction, token_mask: Tensor
+) -> dict[HookPoint, EditFunction]:
+    """Return the edits for one pass of the replacement model, in which each group reads the spliced activations.
+
+    A site that the model has not yet computed when a group must write, as for an acausal group, keeps its value in
+    `reconstruction.inputs`.
+    """
+    spec = reconstruction.dictionary.spec
+
+    def edit_site(site: HookPoint, value: Tensor) -> Tensor:
+        if site in spec.reads:
+            reconstruction.inputs[spec.reads.index(site)] = value[token_mask].float()
+        if site not in spec.writes:
+            return value
+        return value.index_put((token_mask,), reconstruction.reconstruct_site(spec.writes.index(site)).to(value))
+
+    return {site: partial(edit_site, site) for site in spec.sites if not site.model}
+
+
 class CleanPass:
-    """The unmodified forward pass of a batch, against which edited passes are scored."""
+    """The unmodified forward pass of a batch, against which edited passes are scored. Masked tokens are not scored."""
 
     def __init__(self, replay: BlockReplay, batch: ScoredBatch, sites: Sequence[HookPoint]) -> None:
         self.replay, self.model, self.sequences = replay, replay.model, batch.sequences
-        self.scored_mask, next_ids = select_scored_positions(*batch)
+        candidates, next_ids = select_scored_positions(*batch)
         with replay.record_outputs():
-            self.forward = self.model.run_with_cache(self.sequences, sites, self.scored_mask)
-        self.next_ids = next_ids.to(self.forward.logits.device)
+            forward = self.model.run_with_cache(self.sequences, sites, candidates)
+        self.scored_mask = candidates & forward.token_mask.cpu()
+        is_scored = self.scored_mask[candidates]
+        self.forward = forward._replace(logits=forward.logits[is_scored])
+        self.next_ids = next_ids[is_scored].to(forward.logits.device)
         self.log_probs = [chunk.log_softmax(1) for chunk in self.forward.logits.split(SOFTMAX_ROWS)]
         self.probs = [chunk.exp() for chunk in self.log_probs]
         self.total_loss, _ = self._score_logits(self.forward.logits)
@@ -74,9 +109,9 @@ class CleanPass:
             totals[1] -= log_probs.sub_(clean_log_probs).mul_(clean_probs).sum()
         return float(totals[0]), float(totals[1])
 
-    def score_edits(self, edits: Mapping[HookPoint, EditFunction]) -> tuple[float, float]:
+    def score_edits(self, edits: Mapping[HookPoint, EditFunction], skipped_block_count: int) -> tuple[float, float]:
         """Return the loss and the KL divergence with `edits` applied, summed over the scored positions."""
-        with self.replay.skip_blocks(min(map(count_blocks_before, edits))), self.model.apply_edits(edits):
+        with self.replay.skip_blocks(skipped_block_count), self.model.apply_edits(edits):
             return self._score_logits(self.model.run_with_cache(self.sequences, logits_at=self.scored_mask).logits)
 
 
@@ -84,7 +119,7 @@ class SpliceEvaluator:
     """Accumulates loss and KL divergence with the activations at `writes` replaced.
 
     Residual stream sites are replaced one at a time, because a later replacement would overwrite an earlier one. Other
-    sites are replaced together. Replacements come from the unmodified forward pass, and masked tokens are not replaced.
+    sites are replaced together. Masked tokens are not replaced.
     """
 
     def __init__(self, writes: tuple[HookPoint, ...]) -> None:
@@ -98,14 +133,20 @@ class SpliceEvaluator:
         """Return the number of leading blocks that each splice leaves unchanged."""
         return [min(count_blocks_before(self.writes[slot]) for slot in slots) for slots in self.slot_groups.values()]
 
-    def add_batch(self, clean: CleanPass, replacement: Tensor) -> None:
-        """Add a batch. `replacement` holds the activations to splice in, [unmasked tokens, sites, d_out]."""
+    @property
+    def is_joint(self) -> bool:
+        """Whether a splice replaces several sites, so that one replacement can change the input of the next."""
+        return any(len(slots) > 1 for slots in self.slot_groups.values())
 
-        def replace_activation(slot: int, value: Tensor) -> Tensor:
-            return value.index_put((clean.forward.token_mask,), replacement[:, slot].to(value))
+    def build_edits(self, replacement: Tensor, token_mask: Tensor) -> list[dict[HookPoint, EditFunction]]:
+        """Return each splice's edits for a precomputed `replacement`, [unmasked tokens, sites, d_out]."""
+        edits = build_constant_edits(self.writes, replacement, token_mask)
+        return [{self.writes[slot]: edits[self.writes[slot]] for slot in slots} for slots in self.slot_groups.values()]
 
-        for totals, slots in zip(self.totals, self.slot_groups.values()):
-            totals += clean.score_edits({self.writes[slot]: partial(replace_activation, slot) for slot in slots})
+    def add_batch(self, clean: CleanPass, splices: Sequence[Mapping[HookPoint, EditFunction]]) -> None:
+        """Add a batch. `splices` has the edits for each of `slot_groups`."""
+        for totals, edits, block_count in zip(self.totals, splices, self.list_skipped_block_counts(), strict=True):
+            totals += clean.score_edits(edits, block_count)
         self.token_count += len(clean.next_ids)
 
     def compute_losses(self) -> dict[str, SplicedLoss]:

@@ -4,15 +4,16 @@ import argparse
 from dataclasses import replace
 
 import torch
-from tqdm import tqdm
 
 from ..activations.sources import Batch
+from ..dictionary.centring import centre_input_weights, has_centred_input
 from ..dictionary.loading import find_dictionary
 from ..dictionary.module import Dictionary
 from ..dictionary.serialization import read_spec
 from ..errors import UserError
 from ..features.collection import LoadOptions, open_collection
 from ..model.language_model import LanguageModel
+from ..progress import ProgressBar, report_wait
 from ..storage.outputs import create_output_directory
 from ..training.normalization import ActivationNormalizer
 from .l0_control import L0Controller
@@ -29,7 +30,8 @@ def _capture_calibration_inputs(
 ) -> list[torch.Tensor]:
     """Return the inputs of each calibration batch. If `dictionary` has no normalization, set it from those batches."""
     spec, inputs, targets = dictionary.spec, [], []
-    for sequences in iterate_shuffled_batches(text.calibration):
+    batches = iterate_shuffled_batches(text.calibration)
+    for sequences in ProgressBar("Capturing activations", batches, total=len(text.calibration.shapes), unit="batch"):
         clean = model.run_with_cache(sequences, spec.sites)
         inputs.append(clean.stack_activations(spec.reads))
         targets.append(clean.stack_activations(spec.writes))
@@ -63,7 +65,8 @@ def finetune_dictionary(model: LanguageModel, dictionary: Dictionary, text: Fine
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / WARMUP_STEPS) * (1 - step / step_count)
     )
-    for step, sequences in enumerate(tqdm(iterate_shuffled_batches(text.training), total=step_count, unit="step")):
+    batches = ProgressBar("Fine-tuning", iterate_shuffled_batches(text.training), total=step_count, unit="step")
+    for step, sequences in enumerate(batches):
         if (losses := objective.compute_losses(sequences, step)) is None:
             continue
         loss = torch.stack([term / term.detach().clamp(min=MIN_LOSS) for term in losses]).sum()
@@ -72,6 +75,8 @@ def finetune_dictionary(model: LanguageModel, dictionary: Dictionary, text: Fine
         dictionary.zero_grad()
         loss.backward()
         optimizer.step()
+        if has_centred_input(dictionary.spec):
+            centre_input_weights(dictionary)
         schedule.step()
         controller.correct_step(step)
     controller.calibrate_thresholds()
@@ -84,15 +89,18 @@ def main(arguments: argparse.Namespace) -> None:
         raise UserError(
             "cannot fine-tune the kind diff: only its first model is spliced, which would bias the comparison"
         )
-    corpus, config = open_training_corpus(directory, arguments.text, arguments.column, arguments.tokens)
+    with report_wait("Opening the corpus"):
+        corpus, config = open_training_corpus(directory, arguments.text, arguments.column, arguments.tokens)
     with create_output_directory(arguments.out) as staging:
         collection = open_collection(
             [directory], arguments.model, LoadOptions(arguments.device, backend=arguments.backend)
         )
         model, dictionary = collection.model, collection.first
-        text = read_text(model, dictionary.spec, corpus, config)
+        with report_wait("Reading text"):
+            text = read_text(model, dictionary.spec, corpus, config)
         model.module.requires_grad_(False)
         with model.use_float32():
             finetune_dictionary(model, dictionary, text)
-        dictionary.write_shard(staging)
+        with report_wait("Saving the dictionary"):
+            dictionary.write_shard(staging)
     print(arguments.out)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..dictionary.module import Dictionary
 from ..errors import UserError
+from ..progress import ProgressBar
 
 STEP_GAIN = 0.5
 FINAL_ITERATIONS = 6
@@ -23,7 +24,8 @@ class L0Controller:
 
     def __init__(self, dictionary: Dictionary, batches: Sequence[Tensor]) -> None:
         self.dictionary, self.batches = dictionary, batches
-        self.initial_counts = torch.stack([self._measure_batch(batch)[0] for batch in batches])  # [batches, groups]
+        counts = [self._measure_batch(batch)[0] for batch in ProgressBar("Measuring L0", batches, unit="batch")]
+        self.initial_counts = torch.stack(counts)  # [batches, groups]
         if not self.initial_counts.any():
             raise UserError("no feature of the dictionary is active on the text; check --model and --text")
 
@@ -53,5 +55,5 @@ class L0Controller:
 
     def calibrate_thresholds(self) -> None:
         """Correct all of the L0's error, as measured on all batches."""
-        for _ in range(FINAL_ITERATIONS):
+        for _ in ProgressBar("Calibrating thresholds", range(FINAL_ITERATIONS), unit="iteration"):
             self._shift_thresholds(range(len(self.batches)), 1.0)

@@ -2,25 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..dictionary.incremental import NEGLIGIBLE_BANDWIDTH, IncrementalReconstruction
 from ..dictionary.module import Dictionary, DictionaryOutput
 from ..evaluation.block_replay import BlockReplay
-from ..evaluation.splicing import SOFTMAX_ROWS, SpliceEvaluator
+from ..evaluation.splicing import SOFTMAX_ROWS, SpliceEvaluator, build_replacement_edits
 from ..model.language_model import PADDING_ID, LanguageModel
 from ..model.matmul import FrozenWeightsMode
-
-# No entry is within so narrow a window around its threshold, so there is no straight-through gradient.
-BANDWIDTH = 1e-30
+from ..progress import ProgressBar
 
 
 class Losses(NamedTuple):
-    kl: Tensor  # KL(unmodified ‖ spliced), in nats per token
-    squared_error: Tensor  # in normalized units, averaged over any nested prefixes
+    kl: Tensor  # KL(unmodified ‖ spliced), in nats per unmasked token
+    squared_error: Tensor  # in normalized units, on the unmodified inputs, averaged over any nested prefixes
 
 
 class KlDivergence(torch.autograd.Function):
@@ -65,9 +63,9 @@ class SplicedObjective:
 
     def __init__(self, model: LanguageModel, dictionary: Dictionary) -> None:
         self.model, self.dictionary, self.replay = model, dictionary, BlockReplay(model)
-        evaluator = SpliceEvaluator(dictionary.spec.writes)
-        self.splices = list(zip(evaluator.slot_groups.values(), evaluator.list_skipped_block_counts()))
-        for _, block_count in self.splices:
+        self.splices = SpliceEvaluator(dictionary.spec.writes)
+        self.skipped_block_counts = self.splices.list_skipped_block_counts()
+        for block_count in ProgressBar("Verifying block replay", self.skipped_block_counts, unit="block"):
             self.replay.verify_count(block_count)
 
     def compute_losses(self, sequences: Sequence[Sequence[int]], step: int) -> Losses | None:
@@ -85,15 +83,18 @@ class SplicedObjective:
         x, targets = clean.stack_activations(spec.reads), clean.stack_activations(spec.writes)
         if spec.centred:
             targets = targets - targets.mean(-1, keepdim=True)
-        output = dictionary(x, BANDWIDTH)
+        output = dictionary(x, NEGLIGIBLE_BANDWIDTH)
         residuals = torch.stack([*_decode_prefixes(dictionary, output, x)]) - targets
         squared_error = (residuals / dictionary.output_scale[:, None]).square().mean()
 
-        def replace_activation(slot: int, value: Tensor) -> Tensor:
-            return value.index_put((clean.token_mask,), output.reconstruction[:, slot].to(value))
-
-        slots, block_count = self.splices[step % len(self.splices)]
-        edits = {spec.writes[slot]: partial(replace_activation, slot) for slot in slots}
-        with self.replay.skip_blocks(block_count), model.apply_edits(edits):
-            logits = model.run_with_cache(sequences, logits_at=positions, products=_enable_input_gradients()).logits
-        return Losses(KlDivergence.apply(logits, clean.logits), squared_error)
+        index, token_mask = step % len(self.skipped_block_counts), clean.token_mask
+        if self.splices.is_joint:
+            incremental = IncrementalReconstruction(dictionary, x, is_differentiable=True)
+            edits = build_replacement_edits(incremental, token_mask)
+        else:
+            edits = self.splices.build_edits(output.reconstruction, token_mask)[index]
+        clean_logits = clean.logits[token_mask[positions]]
+        del clean  # Free the logits of all positions before the second pass.
+        with self.replay.skip_blocks(self.skipped_block_counts[index]), model.apply_edits(edits):
+            logits = model.run_with_cache(sequences, logits_at=token_mask, products=_enable_input_gradients()).logits
+        return Losses(KlDivergence.apply(logits, clean_logits), squared_error)

@@ -3,6 +3,7 @@
 import argparse
 
 from ..dictionary.loading import load
+from ..progress import report_wait
 from .conversion import export_dictionary, import_dictionary
 from .hub import push_dictionary
 
@@ -10,9 +11,11 @@ from .hub import push_dictionary
 def run_export(arguments: argparse.Namespace) -> None:
     dictionary = load(arguments.dictionary, lazy=True)
     if arguments.prefix:
-        dictionary = dictionary.extract_prefix(arguments.prefix)
+        with report_wait("Extracting the prefix"):
+            dictionary = dictionary.extract_prefix(arguments.prefix)
     if arguments.format == "dictlearn":
-        dictionary.save(arguments.out)
+        with report_wait("Saving the dictionary"):
+            dictionary.save(arguments.out)
     else:
         export_dictionary(dictionary, arguments.format, arguments.out)
     print(arguments.out)
@@ -26,4 +29,7 @@ def run_import(arguments: argparse.Namespace) -> None:
 
 
 def run_push(arguments: argparse.Namespace) -> None:
-    print(push_dictionary(load(arguments.dictionary, lazy=True), arguments.repository, arguments.public))
+    dictionary = load(arguments.dictionary, lazy=True)
+    with report_wait(f"Uploading to {arguments.repository}"):
+        url = push_dictionary(dictionary, arguments.repository, arguments.public)
+    print(url)

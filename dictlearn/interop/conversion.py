@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..dictionary.module import Dictionary
 from ..errors import UserError
+from ..progress import report_wait
 from ..storage.outputs import create_output_directory
 from . import circuit_tracer, dictionary_learning, gemma_scope, llama_scope, qwen_scope, saelens, sparsify
 from .external_files import ExternalFiles
@@ -74,11 +75,12 @@ def import_dictionary(
         raise UserError(f"--centred, --no-centred and --input-scale apply only to --format saelens; got {format}")
     if input_scale is not None and not 0 < input_scale < math.inf:
         raise UserError(f"--input-scale is {input_scale}; expected a positive number")
-    options = ImportOptions(reads, writes, top_k, centred, input_scale)
+    options = ImportOptions(reads, writes, top_k, centred, input_scale, layers)
     model = str(Path(model).resolve()) if Path(model).is_dir() else model
     with create_output_directory(destination) as directory:
         try:
-            external = READERS[format](ExternalFiles(source), HookNameTranslator(model), options)
+            with report_wait("Reading the configs"):
+                external = READERS[format](ExternalFiles(source), HookNameTranslator(model), options)
             if not external.layers:
                 raise UserError(f"{source} contains no files in the {format} format")
             if top_k not in (None, external.top_k):

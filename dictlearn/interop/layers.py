@@ -17,6 +17,7 @@ from ..dictionary.spec import DictionarySpec
 from ..errors import CorruptFileError, UserError, get_first_line
 from ..model.fingerprint import ModelFingerprint
 from ..model.sites import HookPoint
+from ..progress import ProgressBar
 from ..storage.shards import ShardWriter
 from ..storage.tensor_files import translate_corruption_errors
 
@@ -46,13 +47,19 @@ class ExternalDictionary(NamedTuple):
 
 
 class ImportOptions(NamedTuple):
-    """The flags of `dictlearn import` that supply what the files do not record. None means that a flag is absent."""
+    """The flags of `dictlearn import` that describe the files or select from them. None means an absent flag."""
 
     reads: str | None = None
     writes: str | None = None
     top_k: int | None = None
     centred: bool | None = None
     input_scale: float | None = None
+    layers: Sequence[int] | None = None
+
+    def select_layers(self, blocks: Sequence[int | None]) -> list[int]:
+        """Return the indices in `blocks` of those that --layers selects, or all indices if it identifies none."""
+        selected = [index for index, block in enumerate(blocks) if block in (self.layers or ())]
+        return selected if selected and None not in blocks else [*range(len(blocks))]
 
     def resolve_top_k(self, recorded: int | None) -> int:
         """Return the k of a TopK dictionary: `recorded`, or else --top-k."""
@@ -66,6 +73,25 @@ def validate_settings(config: Mapping[str, Any], supported: Mapping[str, tuple[A
     for key, values in supported.items():
         if config.get(key) not in values:
             raise UserError(f"cannot import {key}={config.get(key)!r}; expected one of {values}")
+
+
+def get_common_settings(settings_by_layer: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
+    """Return the settings that a dictionary stores once for all layers. Raise UserError if two layers differ."""
+    (first_name, first), *others = settings_by_layer.items()
+    for name, settings in others:
+        for key, value in settings.items():
+            if value != first[key]:
+                raise UserError(
+                    f"the layers differ in {key}: {first[key]!r} in {first_name}, {value!r} in {name}; "
+                    "import them separately with --layers"
+                )
+    return first
+
+
+def validate_same_block(input_name: str, output_name: str) -> None:
+    """Raise UserError if two TransformerLens hook names specify different blocks."""
+    if len({*re.findall(r"blocks\.(\d+)\.", f"{input_name} {output_name}")}) > 1:
+        raise UserError(f"cannot import a transcoder from {input_name} to {output_name}; expected one block for both")
 
 
 def convert_gated_encoder(w_gate: Tensor, r_mag: Tensor, b_mag: Tensor, b_gate: Tensor) -> tuple[Tensor, ...]:
@@ -82,7 +108,7 @@ def convert_gated_encoder(w_gate: Tensor, r_mag: Tensor, b_mag: Tensor, b_gate: 
 
 def split_layers(dictionary: Dictionary) -> Iterator[LayerWeights]:
     """Yield each layer's weights on the CPU, with normalization folded in. One layer is in memory at a time."""
-    for group in range(dictionary.spec.group_count):
+    for group in ProgressBar("Exporting", range(dictionary.spec.group_count), unit="layer"):
         single_layer = dictionary.extract_group(group).requires_grad_(False).cpu()
         single_layer.fold_normalization()
         w_skip = single_layer.w_skip[0] if single_layer.spec.skip else None
@@ -127,15 +153,19 @@ def assemble_dictionary(
 ) -> None:
     """Write the layers at `layer_indices` to `directory` as one dictionary. One layer is in memory at a time."""
     assert external.blocks
-    for group, layer_index in enumerate(layer_indices):
+    shapes: dict[str, dict[str, int]] = {}
+    for group, layer_index in enumerate(ProgressBar("Importing", layer_indices, unit="layer")):
         layer = external.layers[layer_index]()
         if group == 0:
             spec = _build_spec(external, layer, [external.blocks[i] for i in layer_indices], model)
             shard = ShardWriter(directory, "weights", get_tensor_shapes(spec, spec.features))
-        if len(layer.w_enc) != spec.features or (layer.w_skip is not None) != spec.skip:
-            raise UserError(
-                "the layers differ in feature count or skip connection; import them separately with --layers"
-            )
+        shapes[f"block {external.blocks[layer_index]}"] = {
+            "feature count": len(layer.w_enc),
+            "input width": layer.w_enc.shape[1],
+            "output width": layer.w_dec.shape[2],
+            "skip connection": layer.w_skip is not None,
+        }
+        get_common_settings(shapes)
         for name in "w_enc", "b_enc", "threshold", "b_dec", *["w_skip"] * spec.skip:
             shard.write_slice(name, group, getattr(layer, name))
         for name in "input_scale", "output_scale":

@@ -12,7 +12,14 @@ from typing import Any
 from ..storage.files import read_json
 from .external_files import ExternalFiles
 from .hooks import HookNameTranslator
-from .layers import ExternalDictionary, ImportOptions, LayerWeights, read_tensors, validate_settings
+from .layers import (
+    ExternalDictionary,
+    ImportOptions,
+    LayerWeights,
+    read_tensors,
+    validate_same_block,
+    validate_settings,
+)
 
 TENSOR_NAMES = "encoder.weight", "encoder.bias", "decoder.weight", "decoder.bias", "log_jumprelu_threshold"
 NORM_KEY = "dataset_average_activation_norm"
@@ -54,6 +61,7 @@ def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: Im
     config = read_json(files["hyperparams.json" if "hyperparams.json" in files else "config.json"])
     input_name = config["hook_point_in"]
     validate_settings(config, SUPPORTED_SETTINGS)
+    validate_same_block(input_name, config["hook_point_out"])
     return ExternalDictionary(
         layers=[partial(_read_layer, files, config)],
         blocks=[*map(int, re.findall(r"^blocks\.(\d+)\.", input_name))],

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..dictionary.centring import CENTRED_HOOKS, has_centred_input
 from ..dictionary.module import Dictionary
 from ..dictionary.spec import DictionarySpec
 from ..errors import UserError
@@ -22,9 +23,11 @@ from .layers import (
     ImportOptions,
     LayerWeights,
     convert_gated_encoder,
+    get_common_settings,
     get_lens_model_name,
     read_tensors,
     split_layers,
+    validate_same_block,
     validate_settings,
 )
 
@@ -32,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 ARCHITECTURE_PATTERN = r"standard|gated|jumprelu|topk|(jumprelu_|topk_)?(skip_)?transcoder"
 TENSOR_NAMES = "w_enc", "b_enc", "threshold", "w_dec", "b_dec", "w_skip", "r_mag", "b_mag", "b_gate"
-CENTRED_HOOKS = "resid", "resid_pre", "resid_mid", "attn_out", "mlp_out"
 SUPPORTED_SETTINGS = {
     "normalize_activations": (None, False, "none"),
     "finetuning_scaling_factor": (None, False),
@@ -71,6 +73,12 @@ def _detect_bos(spec: DictionarySpec) -> bool | None:
     return None
 
 
+def _is_mean_invariant(layer: LayerWeights) -> bool:
+    """Return whether the layer's output is independent of each token's mean, within bfloat16's rounding error."""
+    weights = [weight for weight in (layer.w_enc, layer.w_skip) if weight is not None]
+    return all(bool((weight.sum(1).abs() <= 2**-8 * weight.abs().sum(1)).all()) for weight in weights)
+
+
 def write_dictionary(dictionary: Dictionary, directory: Path) -> None:
     """Write a single layer to `directory` itself, or several layers to its subdirectories layer_N."""
     spec = dictionary.spec
@@ -89,6 +97,8 @@ def write_dictionary(dictionary: Dictionary, directory: Path) -> None:
         tensors = {"W_enc": layer.w_enc.T, "b_enc": layer.b_enc, "W_dec": layer.w_dec[:, 0], "b_dec": layer.b_dec}
         tensors |= {} if spec.top_k else {"threshold": layer.threshold}
         tensors |= {} if layer.w_skip is None else {"W_skip": layer.w_skip}
+        # Earlier releases of `finetune` did not keep the encoder centred. Such a layer must read the raw stream.
+        is_centred = spec.centred and (not has_centred_input(spec) or _is_mean_invariant(layer))
         config = {
             "architecture": architecture,
             "d_in": spec.d_in,
@@ -107,7 +117,7 @@ def write_dictionary(dictionary: Dictionary, directory: Path) -> None:
                 **({"hook_name_out": f"blocks.{writes.layer}.{get_lens_hook_name(writes)}"} if is_transcoder else {}),
                 "context_size": spec.context,
                 **({} if has_bos is None else {"prepend_bos": has_bos}),
-                "model_from_pretrained_kwargs": {"center_writing_weights": spec.centred},
+                "model_from_pretrained_kwargs": {"center_writing_weights": is_centred},
             },
         }
         layer_directory = directory / f"layer_{reads.layer}" if spec.group_count > 1 else directory
@@ -176,6 +186,7 @@ def _validate_config(config: dict[str, Any]) -> None:
     if not re.fullmatch(ARCHITECTURE_PATTERN, config["architecture"]):
         raise UserError(f"cannot import SAELens's {config['architecture']} architecture")
     validate_settings(config, SUPPORTED_SETTINGS)
+    validate_same_block(config["hook"], config.get("hook_name_out") or config["hook"])
     if (config.get("activation_fn_kwargs") or {}).get("signed"):
         raise UserError("cannot import a signed TopK dictionary")
     if any(config.get(key) is not None for key in ("hook_head_index", "hook_point_head_index")):
@@ -200,12 +211,41 @@ def _read_layer(
         threshold = tensors.get("threshold", torch.zeros_like(b_enc)).relu()  # SAELens also applies a ReLU
     if config.get("apply_b_dec_to_input", True) and "transcoder" not in config["architecture"]:
         b_enc = b_enc - w_enc @ b_dec
+    w_skip = tensors.get("w_skip")
     if centres_input:
         w_enc = w_enc - w_enc.mean(1, keepdim=True)
+        w_skip = None if w_skip is None else w_skip - w_skip.mean(1, keepdim=True)
     if config.get("rescale_acts_by_decoder_norm"):
         norms = w_dec.norm(dim=1, keepdim=True)
         w_enc, b_enc, w_dec = w_enc * norms, b_enc * norms[:, 0], w_dec / norms.clamp(min=1e-12)
-    return LayerWeights(w_enc, b_enc, threshold, w_dec[:, None], b_dec, tensors.get("w_skip"))
+    return LayerWeights(w_enc, b_enc, threshold, w_dec[:, None], b_dec, w_skip)
+
+
+def _get_shared_settings(config: dict[str, Any], hooks: HookNameTranslator, options: ImportOptions) -> dict[str, Any]:
+    """Return the settings of one layer that an imported dictionary stores once for all layers."""
+    reads, writes = map(hooks.translate_lens_name, (config["hook"], config.get("hook_name_out") or config["hook"]))
+    centres_input, centres_output = (
+        hook in CENTRED_HOOKS and config["centred"] is not False and hooks.ignores_mean
+        for hook in (reads or options.reads, writes or options.writes)
+    )
+    if config["centred"] is None and (centres_input or centres_output):
+        raise UserError(
+            "--centred or --no-centred is required: cfg.json does not record center_writing_weights, and the path "
+            f"names no release in SAELens's registry. The centred releases are {', '.join(CENTRED_RELEASES)}"
+        )
+    has_k = "topk" in config["architecture"] and "k" in config
+    return {
+        "model_name": config.get("model_name"),
+        "hook_name": reads or re.sub(r"\.\d+\b", ".N", config["hook"]),
+        "hook_name_out": writes or re.sub(r"\.\d+\b", ".N", config.get("hook_name_out") or ""),
+        "reads": reads,
+        "writes": writes,
+        "k": config["k"] if has_k else (config.get("activation_fn_kwargs") or {}).get("k"),
+        "context_size": config.get("context_size") or ExternalDictionary._field_defaults["context"],
+        "center_writing_weights": centres_input or centres_output,
+        "centres_input": centres_input,
+        "centres_output": centres_output,
+    }
 
 
 def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: ImportOptions) -> ExternalDictionary:
@@ -217,39 +257,26 @@ def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: Im
         return ExternalDictionary([])
     configs = {directory: _read_config(files, directory, options) for directory in directories}
     directories.sort(key=lambda directory: configs[directory]["block"] or 0)
-    first, blocks = configs[directories[0]], [configs[directory]["block"] for directory in directories]
-    if len({hooks.translate_lens_name(config["hook"]) for config in configs.values()}) > 1 or len(set(blocks)) < len(
-        blocks
-    ):
+    blocks = [configs[directory]["block"] for directory in directories]
+    if len(set(blocks)) < len(blocks):
         raise UserError(
             f"{files.source} mixes hook points or repeats a block; pass one directory, such as {directories[0]}"
         )
-    reads, writes = (
-        hooks.translate_lens_name(first["hook"]),
-        hooks.translate_lens_name(first.get("hook_name_out") or first["hook"]),
-    )
     if options.input_scale and len(directories) > 1:
         raise UserError(f"--input-scale applies to one dictionary; pass one directory, such as {directories[0]}")
-    centres_input, centres_output = (
-        hook in CENTRED_HOOKS and first["centred"] is not False and hooks.ignores_mean
-        for hook in (reads or options.reads, writes or options.writes)
+    selected = [directories[index] for index in options.select_layers(blocks)]
+    settings = get_common_settings(
+        {str(directory): _get_shared_settings(configs[directory], hooks, options) for directory in selected}
     )
-    if first["centred"] is None and (centres_input or centres_output):
-        raise UserError(
-            "--centred or --no-centred is required: cfg.json does not record center_writing_weights, and the path "
-            f"names no release in SAELens's registry. The centred releases are {', '.join(CENTRED_RELEASES)}"
-        )
     return ExternalDictionary(
         layers=[
-            partial(_read_layer, files, directory, configs[directory], options, centres_input)
+            partial(_read_layer, files, directory, configs[directory], options, settings["centres_input"])
             for directory in directories
         ],
         blocks=None if None in blocks else blocks,
-        reads=reads,
-        writes=writes,
-        top_k=first["k"]
-        if "topk" in first["architecture"] and "k" in first
-        else (first.get("activation_fn_kwargs") or {}).get("k"),
-        context=first.get("context_size") or ExternalDictionary._field_defaults["context"],
-        centred=centres_output,
+        reads=settings["reads"],
+        writes=settings["writes"],
+        top_k=settings["k"],
+        context=settings["context_size"],
+        centred=settings["centres_output"],
     )

@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..storage.files import read_json
 from .external_files import ExternalFiles
 from .hooks import HookNameTranslator
-from .layers import ExternalDictionary, ImportOptions, LayerWeights, read_tensors
+from .layers import ExternalDictionary, ImportOptions, LayerWeights, get_common_settings, read_tensors
 
 TENSOR_NAMES = "encoder.weight", "encoder.bias", "w_dec", "b_dec", "w_skip"
 CONTEXT_LENGTH = 2048  # sparsify's default; only the run's config.json records it
@@ -49,38 +49,52 @@ def _detect_transcoder(config: dict[str, Any], run_config: dict[str, Any]) -> bo
     return None if "multi_topk" in config and not run_config else False  # multi_topk is older than transcoders
 
 
+def _get_shared_settings(config: dict[str, Any], run_config: dict[str, Any], module_path: str | None) -> dict[str, Any]:
+    """Return the settings of one layer that an imported dictionary stores once for all layers."""
+    if config.get("activation", "topk") != "topk" or config.get("signed"):
+        raise UserError(f"cannot import sparsify's {config.get('activation', 'signed')} activation, only plain TopK")
+    return {"module": module_path, "k": config["k"], "transcode": _detect_transcoder(config, run_config)}
+
+
 def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: ImportOptions) -> ExternalDictionary:
     """Read the metadata and return a lazy loader per layer. Blocks and hook points come from directory names."""
     config_names = files.find_files("cfg.json") or [*files.find_numbered_files("*/cfg.json").values()]
     if not config_names:
         return ExternalDictionary([])
-    config, directories = read_json(files[config_names[0]]), [PurePosixPath(name).parent for name in config_names]
-    if config.get("activation", "topk") != "topk" or config.get("signed"):
-        raise UserError(f"cannot import sparsify's {config.get('activation', 'signed')} activation, only plain TopK")
-    run_config = _read_run_config(files)
-    subtracts_bias = not config.get("transcode")  # Transcoders without this key were also trained on x − b_dec.
+    directories, run_config = [PurePosixPath(name).parent for name in config_names], _read_run_config(files)
+    configs = [read_json(files[name]) for name in config_names]
+    modules = [directory.name or PurePosixPath(files.location).name for directory in directories]
+    matches = [re.fullmatch(r"[\w.]*?[._](\d+)(?:\.([\w.]+))?", module) for module in modules]
+    paths = [(match[2] or "") if match else None for match in matches]
+    settings = get_common_settings(
+        {
+            modules[index]: _get_shared_settings(configs[index], run_config, paths[index])
+            for index in options.select_layers([int(match[1]) if match else None for match in matches])
+        }
+    )
     external = ExternalDictionary(
-        [partial(_read_layer, files, directory, subtracts_bias) for directory in directories],
-        top_k=config["k"],
+        [
+            # Transcoders without this key were also trained on x − b_dec.
+            partial(_read_layer, files, directory, subtracts_bias=not config.get("transcode"))
+            for directory, config in zip(directories, configs)
+        ],
+        top_k=settings["k"],
         context=run_config.get("ctx_len", CONTEXT_LENGTH),
     )
 
-    modules = [directory.name or PurePosixPath(files.location).name for directory in directories]
     if modules[0] in ("embed_tokens", "embed_in", "wte"):
         return external._replace(blocks=[0], reads=hooks.embedding_hook, writes=hooks.embedding_hook)
-    matches = [match for module in modules if (match := re.fullmatch(r"[\w.]*?[._](\d+)(?:\.([\w.]+))?", module))]
-    if len(paths := {match[2] or "" for match in matches}) != 1:
+    if (path := settings["module"]) is None:
         return external
-    (path,) = paths
     module_input, module_output = (hooks.translate_module_path(path, is_input) for is_input in (True, False))
-    is_transcoder = _detect_transcoder(config, run_config)
+    is_transcoder = settings["transcode"]
     if is_transcoder is None and not options.reads:
         raise UserError(
             f"--reads is required: cfg.json has no `transcode`; pass {module_output} for an autoencoder, "
             f"or {module_input} for a transcoder"
         )
     return external._replace(
-        blocks=[int(match[1]) for match in matches],
+        blocks=[int(match[1]) for match in matches if match],
         reads=None if is_transcoder is None else module_input if is_transcoder else module_output,
         writes=module_output,
     )

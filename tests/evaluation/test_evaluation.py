@@ -10,8 +10,11 @@ import torch
 import dictlearn
 from dictlearn.cli import main
 from dictlearn.config.schema import DataConfig
+from dictlearn.dictionary.dead_fraction import compute_dead_fraction
 from dictlearn.evaluation.metrics import classify_diff_features, evaluate_dictionaries
+from dictlearn.evaluation.report import build_overview_rows
 from dictlearn.features.held_out_text import HeldOutText
+from dictlearn.pages import to_json_value
 from dictlearn.text.corpus import is_held_out, open_corpus
 from dictlearn.text.provenance import TrainingCorpusInfo
 from support import random_dictionary, read_prose, wait_for_plot, write_rows
@@ -53,6 +56,28 @@ def test_evaluate_scores_perfect_and_dead_dictionaries(tiny):
         assert (dead_splice.loss, dead_splice.kl) == pytest.approx(
             (dead_splice.ablated_loss, dead_splice.ablated_kl), abs=1e-4
         ) and dead_splice.kl > 0.05
+
+
+def test_small_sample_gives_no_dead_dense_or_recovered(tiny):
+    dictionary = random_dictionary("sae", [1], features=512, width=32, model=tiny, top_k=4)
+    evaluation = evaluate_dictionaries(tiny, {"d": dictionary}, lambda: [[[0, *range(5, 55)]]], "")
+    saved = to_json_value(evaluation.to_json())["dictionaries"]["d"]
+    assert (saved["dead"], saved["dense"], saved["spliced"]["1"]["recovered"]) == (None, None, None)
+    (row,) = build_overview_rows(evaluation)
+    assert row["dead"] == row["dense"] == row["recovered"] == "too few tokens"
+
+
+def test_training_summary_gives_no_dead_fraction_for_small_sample(settings, tmp_path):
+    overrides = {"dictionary.features": 512, "train.tokens": 1280, "train.eval_tokens": 50}
+    (metrics,) = dictlearn.train(settings | overrides, tmp_path / "run").values()
+    assert metrics["dead"] is None and metrics["l0"] > 0
+
+
+@pytest.mark.parametrize(
+    ("inactive_count", "activation_count", "expected"), [(29, 400, None), (29, 3000, 0.29), (0, 400, 0), (100, 0, 1)]
+)
+def test_dead_fraction_requires_enough_activations(inactive_count, activation_count, expected):
+    assert compute_dead_fraction(inactive_count, 100, activation_count) == expected
 
 
 def test_diff_features_are_classified_by_decoder_norm():

@@ -155,7 +155,11 @@ def test_pooled_features_match_direct_encoding(tiny, kind):
         acts = dictionary.encode(forward.stack_activations(spec.reads)).to_dense()
         expected = acts[:, features.groups].flatten(1).numpy()
         np.testing.assert_allclose(mean.matrices[features].toarray()[index], expected.mean(0), atol=1e-4)
-        np.testing.assert_allclose(last.matrices[features].toarray()[index], expected[-1], atol=1e-4)
+        prefix, ids = model.tokens.bos_ids, model.tokens.encode_ids(texts[index])
+        final_window = prefix + ids[len(prefix) :][len(prefix) - 32 :]
+        final_inputs = model.run_with_cache([final_window], spec.sites).stack_activations(spec.reads)
+        expected_last = dictionary.encode(final_inputs).to_dense()[-1, features.groups].flatten()
+        np.testing.assert_allclose(last.matrices[features].toarray()[index], expected_last, atol=1e-4)
     written = torch.from_numpy(expected) @ features.get_decoders(np.arange(expected.shape[1]))
     torch.testing.assert_close(written, (dictionary.decode(acts) - dictionary.decode(0 * acts))[:, features.slot])
     assert last.matrices[random].shape == last.matrices[features].shape
@@ -192,7 +196,9 @@ def test_labelled_file_formats_give_equal_results(tmp_path):
     table.to_parquet(tmp_path / "c.parquet")
     table.set_axis(["prompt", "target"], axis=1).to_csv(tmp_path / "d.csv.zst", index=False)
     saved = pd.concat([table, pd.DataFrame({"text": ["unlabelled"]})]).set_axis([" Text", "Label "], axis=1)
-    saved.to_csv(tmp_path / "e.csv", sep=";", encoding="utf-8-sig", lineterminator="\r\n")
+    saved.to_parquet(tmp_path / "floats.parquet")
+    saved.to_json(tmp_path / "floats.json", orient="records")
+    saved.to_csv(tmp_path / "e.csv", sep=";", float_format="%g", encoding="utf-8-sig", lineterminator="\r\n")
     (tmp_path / "f.tsv.gz").write_bytes(gzip.compress(table.to_csv(sep="\t", index=False).encode()))
     first, *others = map(read_labelled_texts, sorted(tmp_path.iterdir()))
     assert sorted(np.array(first.texts)[first.concepts["1"]]) == sorted(table.text[1::2])
@@ -241,6 +247,27 @@ def test_eval_reports_labelled_files_and_seeds(tiny_run, tmp_path, visit, capsys
     plots[-1].evaluate("plot => plot.draw()")
     get_colour = "(plot, name) => plot.data.find(trace => trace.name == name && trace.x.length).line.color"
     assert len({plot.evaluate(get_colour, name) for plot in plots}) == 1
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".json", ".jsonl", ".parquet"])
+def test_class_names_stay_text(tmp_path, suffix):
+    names = ["3.1", "3.10", "1", "1.0", "01", "1e3", "1000", "nan", "na", "none", "null", "x2", "x²"]
+    table = pd.DataFrame({"text": [f"text {index}" for index in range(30 * len(names))], "label": names * 30})
+    path = tmp_path / f"labels{suffix}"
+    if suffix == ".parquet":
+        table.to_parquet(path)
+    elif "json" in suffix:
+        table.to_json(path, orient="records", lines=suffix == ".jsonl")
+    else:
+        table.to_csv(path, sep="," if suffix == ".csv" else "\t", index=False)
+    assert {name: mask.sum() for name, mask in read_labelled_texts(path).concepts.items()} == dict.fromkeys(names, 30)
+
+
+def test_json_number_labels_keep_their_digits(tmp_path):
+    labels = ["3.1", "3.10", "4", "4.0", "NaN"] * 30
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "a", "label": {label}}}\n' for label in labels))
+    counts = {name: mask.sum() for name, mask in read_labelled_texts(tmp_path / "a.jsonl").concepts.items()}
+    assert counts == {"3.1": 30, "3.10": 30, "4": 60}
 
 
 def test_labels_in_either_unicode_form_are_one_class(tmp_path):

@@ -214,3 +214,77 @@ def test_llama_scope_transcoder_matches_formula(tmp_path, is_first_release):
         load_external(
             write_files(tmp_path / "d", {config_name: config | {"norm_activation": "token-wise"}}), "llama-scope"
         )
+
+
+@pytest.mark.parametrize(
+    ("key", "overrides"),
+    [
+        ("k", {"k": 5}),
+        ("k", {"architecture": "standard"}),
+        ("context_size", {"context_size": 64}),
+        ("model_name", {"model_name": "other"}),
+        ("hook_name", {"hook_name": "blocks.2.hook_resid_post"}),
+        ("hook_name_out", {"hook_name_out": "blocks.2.hook_mlp_out"}),
+        ("center_writing_weights", {"model_from_pretrained_kwargs": {"center_writing_weights": True}}),
+    ],
+)
+def test_saelens_layers_that_differ_are_imported_only_separately(tiny_directory, tmp_path, key, overrides):
+    config = {"architecture": "topk", "k": 3, "model_from_pretrained_kwargs": {"center_writing_weights": False}}
+    write_saelens(tmp_path / "a", **config)
+    second = write_saelens(tmp_path / "b", **config | {"hook_name": "blocks.2.hook_resid_pre"} | overrides)
+    with pytest.raises(UserError, match=f"the layers differ in {key}: .* in a, .* in b"):
+        load_external(tmp_path, "saelens", tiny_directory)
+    selected = load_external(tmp_path, "saelens", tiny_directory, layers=[2])
+    expected = load_external(second, "saelens", tiny_directory)
+    assert selected.spec == expected.spec
+    torch.testing.assert_close(selected.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("module", "overrides", "message"),
+    [
+        ("layers.2.mlp", {"k": 5}, "differ in k"),
+        ("layers.2.mlp", {"transcode": True}, "differ in transcode"),
+        ("layers.2", {}, "differ in module"),
+    ],
+)
+def test_sparsify_layers_that_differ_are_imported_only_separately(tiny_directory, tmp_path, module, overrides, message):
+    config = {"k": 3, "transcode": False}
+    second = write_sparsify(tmp_path, config | overrides).rename(tmp_path / module)
+    write_sparsify(tmp_path, config)
+    with pytest.raises(UserError, match=message):
+        load_external(tmp_path, "sparsify", tiny_directory)
+    selected = load_external(tmp_path, "sparsify", tiny_directory, layers=[2])
+    expected = load_external(second, "sparsify", tiny_directory)
+    assert selected.spec == expected.spec
+    torch.testing.assert_close(selected.state_dict(), expected.state_dict())
+
+
+def test_unsupported_activation_of_later_sparsify_layer_is_rejected(tiny_directory, tmp_path):
+    write_sparsify(tmp_path, {"k": 3, "activation": "groupmax"}).rename(tmp_path / "layers.2.mlp")
+    write_sparsify(tmp_path, {"k": 3})
+    with pytest.raises(UserError, match="groupmax"):
+        load_external(tmp_path, "sparsify", tiny_directory)
+
+
+def test_layers_of_different_widths_are_rejected(tmp_path):
+    files = {
+        f"layer{block}.sae.pt": make_tensors({"W_enc": (20, width), "b_enc": 20, "W_dec": (width, 20), "b_dec": width})
+        for block, width in enumerate([16, 8])
+    }
+    with pytest.raises(UserError, match="differ in input width: 16 in block 0, 8 in block 1"):
+        load_external(write_files(tmp_path, files), "qwen-scope", top_k=3)
+
+
+def test_saelens_transcoder_between_blocks_is_rejected(tiny_directory, tmp_path):
+    write_saelens(tmp_path, architecture="transcoder", hook_name_out="blocks.2.hook_resid_pre")
+    with pytest.raises(UserError, match="expected one block for both"):
+        load_external(tmp_path, "saelens", tiny_directory, centred=False)
+
+
+def test_centred_dictionary_with_uncentred_encoder_exports_for_raw_stream(tiny_directory, tmp_path):
+    dictionary = random_dictionary("sae", [1], centred=True)
+    dictionary.spec = dataclasses.replace(dictionary.spec, models=(ModelFingerprint(str(tiny_directory)),))
+    export_dictionary(dictionary, "saelens", tmp_path / "export")
+    reimported = load_external(tmp_path / "export", "saelens", tiny_directory)
+    torch.testing.assert_close(reimported.encode(X).to_dense(), dictionary.encode(X).to_dense())

@@ -1,5 +1,6 @@
 """`dictlearn finetune`."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -7,13 +8,15 @@ import torch
 
 import dictlearn
 from dictlearn import cli
+from dictlearn.dictionary.centring import centre_input_weights
 from dictlearn.evaluation.metrics import evaluate_dictionaries
 from dictlearn.features.held_out_text import HeldOutText
 from dictlearn.finetuning import command
 from dictlearn.finetuning.l0_control import L0Controller
 from dictlearn.finetuning.loss import SplicedObjective
 from dictlearn.finetuning.text import iterate_shuffled_batches
-from support import random_dictionary, write_rows
+from dictlearn.text.documents import MaskedTokenIds
+from support import compute_replacement_kl, load_external, random_dictionary, write_rows
 
 SEQUENCES = [[0, *range(5, 30)], [0, *range(50, 60)]]
 
@@ -44,6 +47,7 @@ def test_finetune_lowers_held_out_kl_at_equal_l0_without_reading_held_out_text(t
     [
         *((kind, {}) for kind in ("sae", "transcoder", "wcc", "strict", "acausal")),
         ("clt", {"skip": True}),
+        ("transcoder", {"top_k": 3}),
         ("sae", {"top_k": 3, "centred": True}),
         ("wcc", {"nesting": (4, 12)}),
     ],
@@ -69,6 +73,31 @@ def test_losses_match_evaluation_and_finite_differences(tiny, kind, options):
     dictionary.w_dec.data += 1e-2 * gradient / gradient.norm()
     change = sum(objective.compute_losses(SEQUENCES, 0)) - sum(losses)
     assert change.item() == pytest.approx(1e-2 * gradient.norm().item(), rel=0.05)
+
+
+@pytest.mark.parametrize(("kind", "skip"), [("transcoder", False), ("clt", True)])
+def test_kl_and_gradients_match_dense_replacement_model_on_unmasked_tokens(tiny, kind, skip):
+    dictionary = random_dictionary(kind, width=32, model=tiny, skip=skip)
+    sequences = [MaskedTokenIds(SEQUENCES[0], [index >= 18 for index in range(len(SEQUENCES[0]))])]
+    parameters = [dictionary.w_enc, dictionary.b_enc, dictionary.w_dec, dictionary.b_dec, *[dictionary.w_skip] * skip]
+    kl = SplicedObjective(tiny, dictionary).compute_losses(sequences, 0).kl
+    expected = compute_replacement_kl(tiny, dictionary, sequences[0]).mean()
+    torch.testing.assert_close(kl, expected, rtol=1e-4, atol=1e-6)
+    gradients = (torch.autograd.grad(value, parameters) for value in (kl, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_finetuned_centred_dictionary_exports_the_same_function(tiny_run, tiny, tmp_path):
+    dictionary = random_dictionary("sae", [1], width=32, model=tiny, centred=True, context=64)
+    dictionary.spec = replace(dictionary.spec, corpora=dictlearn.load(tiny_run / "dictionaries/wcc-64").spec.corpora)
+    centre_input_weights(dictionary)
+    dictionary.save(tmp_path / "start")
+    cli.main(["finetune", str(tmp_path / "start"), "--tokens", "4k", "--out", str(tmp_path / "tuned")])
+    cli.main(["export", str(tmp_path / "tuned"), "--format", "saelens", "--out", str(tmp_path / "export")])
+    tuned, reimported = dictlearn.load(tmp_path / "tuned"), load_external(tmp_path / "export", "saelens", tiny.name)
+    x = 3 + torch.randn(50, 1, 32, generator=torch.Generator().manual_seed(0))
+    assert reimported.spec.centred
+    torch.testing.assert_close(reimported.encode(x).to_dense(), tuned.encode(x).to_dense(), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("bias_shift", [-0.7, 0.7])
