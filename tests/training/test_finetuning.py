@@ -55,6 +55,8 @@ def test_finetune_lowers_held_out_kl_at_equal_l0_without_reading_held_out_text(t
 def test_losses_match_evaluation_and_finite_differences(tiny, kind, options):
     dictionary = random_dictionary(kind, width=32, model=tiny, **options)
     objective = SplicedObjective(tiny, dictionary)
+    if objective.splices.is_joint:  # A later layer's jump at its threshold would enter the finite difference.
+        dictionary.threshold.data.zero_()
     with patch("dictlearn.evaluation.splicing.SCORING_STRIDE", 1):  # A last token has no next token, and is not scored.
         extended = [[*ids, 7] for ids in SEQUENCES]
         (metrics,) = evaluate_dictionaries(tiny, {"": dictionary}, lambda: [extended], "").dictionaries.values()
