@@ -18,7 +18,7 @@ from .train_step import DictionaryTrainer
 
 MAX_FVU_RATIO = 3.0  # The final smoothed FVU divided by its minimum.
 DIVERGED_FVU = 1.0  # The FVU of predicting the mean.
-MIN_VALIDATION_TOKENS = 20  # The variance of n tokens is too low by 1/n, which inflates the FVU.
+MIN_VALIDATION_TOKENS = 10  # The variance of n tokens is too low by 1/n, which inflates the FVU.
 MEDIAN_WINDOW = 5
 NEGLIGIBLE_FVU = 0.02  # An increase that ends below this FVU is noise around a near-perfect fit.
 
