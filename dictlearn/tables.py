@@ -8,6 +8,8 @@ def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
     """Format `rows` as a Markdown table, with columns padded for a terminal. Return an empty string for no rows."""
 
     def format_cell(value: Any) -> str:
+        if value is None:
+            return "not measured"
         if isinstance(value, float):
             return f"{value:,.{3 if abs(value) < 10 else 1}f}"
         return f"{value:,}" if type(value) is int else " ".join(str(value).split()).replace("|", "\\|")

@@ -267,7 +267,7 @@ def test_persistent_read_failure_saves_checkpoint_and_changed_files_are_rejected
 
 
 LOCAL_HUB = (
-    "import huggingface_hub; huggingface_hub.dataset_info = None\n"
+    "import huggingface_hub as hub, types; hub.dataset_info = lambda *a, **k: types.SimpleNamespace(sha=40 * 'a')\n"
     "import datasets; load = datasets.load_dataset; datasets.load_dataset = lambda _, *a, **k: load({!r}, *a, **k)"
 )
 

@@ -25,7 +25,13 @@ def get_launch_settings(dtype: torch.dtype, width: int, target: GpuTarget) -> di
     if not target.has_bfloat16:  # Triton would not use its tensor cores, so cuBLAS computes the product.
         token_count, feature_count, tile_width, warp_count, stage_count = 32, 64, 0, 4, 1
     elif width % 8:  # Rows that are not 16-byte aligned are loaded through registers.
-        token_count, feature_count, tile_width, warp_count, stage_count = 64, 64, 16, 4 if target.arch in (86, 89) else 8, 2
+        token_count, feature_count, tile_width, warp_count, stage_count = (
+            64,
+            64,
+            16,
+            4 if target.arch in (86, 89) else 8,
+            2,
+        )
     elif dtype == torch.float32:
         token_count, feature_count, tile_width, warp_count, stage_count = 64, 64, 32, 4, 3
     else:
