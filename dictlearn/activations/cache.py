@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from ..config.parser import flatten_settings, to_yaml
 from ..config.schema import OPERATIONAL_SETTINGS, Config
@@ -16,6 +15,7 @@ from ..distributed import DistributedContext
 from ..errors import UserError
 from ..model.fingerprint import ModelFingerprint
 from ..model.sites import HookPoint
+from ..progress import ProgressBar
 from ..storage.files import CACHE_MANIFEST, read_json, sync_path, write_json, write_text
 from ..storage.tensor_files import open_tensors, read_verified_tensor, write_tensors
 from ..text.corpus import compute_digest
@@ -67,7 +67,7 @@ def write_cache(source: ActivationSource, config: Config, directory: Path, posit
     cache_id["models"] = [model._asdict() for model in layout.models]
     progress = _restore_progress(source, directory, cache_id) or {"tokens": [], "checksums": [], "position": position}
     counts, checksums, position = progress["tokens"], progress["checksums"], progress["position"]
-    with tqdm(total=token_count, initial=sum(counts), unit="tok", unit_scale=True) as progress_bar:
+    with ProgressBar("Caching", total=token_count, initial=sum(counts), unit="tok", unit_scale=True) as progress_bar:
         while (remaining_count := token_count - sum(counts)) > 0:
             chunk = source.read_chunk(position, is_last=remaining_count <= config.refill_tokens)
             checksums.append(_write_chunk(path := directory / f"{len(counts):06d}.safetensors", chunk, layout))

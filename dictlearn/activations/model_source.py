@@ -16,9 +16,9 @@ from ..errors import Interrupted, UserError
 from ..model.language_model import LanguageModel
 from ..model.passage_encoder import TokenSequences
 from ..model.precision import FULL_PRECISION, PROBE_TOKENS, MatmulPrecision, choose_precision
+from ..progress import ProgressBar, report_wait
 from ..text.corpus import Corpus
 from ..text.provenance import TrainingCorpusInfo
-from ..text.stream import TextPosition
 from .forward_batches import build_forward_batches, choose_batch_tokens, estimate_token_bytes
 from .sources import ActivationChunk, Batch, Layout, compute_centre
 from .token_stream import TokenStream
@@ -48,15 +48,16 @@ class ModelSource:
         if config.data.context > model.max_context:
             raise UserError(f"data.context is {config.data.context}, and {model.name} takes {model.max_context} tokens")
         corpus = replace(corpus, unpack_ids=model.tokens.vocabulary.unpack_row)
-        self.stream = TokenStream(corpus, model.tokens, config, ranks, stop, spill_directory)
+        corpora = (TrainingCorpusInfo.from_corpus(corpus, config.data),)
+        self.stream = TokenStream(corpus, corpora[0].split, model.tokens, config, ranks, stop, spill_directory)
         self.sites = layout.reads + layout.writes
-        model.verify_padding(config.data.context, max(site.layer for site in self.sites))
-        probe = model.run_with_cache(model.probe_ids.tolist(), self.sites).acts
+        with report_wait("Checking the model's hook points"):
+            model.verify_padding(config.data.context, max(site.layer for site in self.sites))
+            probe = model.run_with_cache(model.probe_ids.tolist(), self.sites).acts
         widths = [{probe[site].shape[-1] for site in sites} for sites in (layout.reads, layout.writes)]
         if max(map(len, widths)) > 1:
             raise UserError(f"the hook points have different widths: {sorted(widths[0] | widths[1])}")
         models = tuple(owner.fingerprint for owner in (model, model.second) if owner)
-        corpora = (TrainingCorpusInfo.from_corpus(corpus, config.data),)
         self.layout = replace(layout, d_in=min(widths[0]), d_out=min(widths[1]), models=models, corpora=corpora)
         stacks = [torch.cat([probe[site] for site in sites]).to(ranks.device) for sites, _ in self.layout.stacks]
         self.centre = Batch.from_tensors([*map(compute_centre, stacks)]) if self.layout.is_centred else None
@@ -72,13 +73,15 @@ class ModelSource:
 
     def load_state_dict(self, saved: dict[str, Any], finished: bool) -> None:
         self.stream.verify_history(saved)
+        corpora = tuple(corpus.with_extra_digests(self.stream.split.extra_digests) for corpus in self.layout.corpora)
+        self.layout = replace(self.layout, corpora=corpora)
         self._saved_precision = saved.get("precision")
 
     def close(self) -> None:
         self.stream.close()
 
     def read_chunk(self, position: Sequence[Any], is_last: bool = False) -> ActivationChunk:
-        start = TextPosition.parse(position) if position else TextPosition(self.config.seed)
+        start = self.stream.parse_position(position)
         token_count = int(1.01 * self.config.refill_tokens) + 16  # A margin for masked tokens.
         sequences, next_position = self.stream.read_training(start, token_count, is_last)
         return self._capture_chunk(sequences)._replace(next_position=next_position)
@@ -91,7 +94,8 @@ class ModelSource:
         with self.ranks.synchronize_errors():
             if self.precision is None and self.config.model.products == "auto":
                 probe = sequences.split_after(PROBE_TOKENS.get(self.model.device.type, 0))[0].to_lists()
-                self.precision = choose_precision(self.model, self.sites, probe, self._saved_precision)
+                with report_wait("Choosing the model's precision"):
+                    self.precision = choose_precision(self.model, self.sites, probe, self._saved_precision)
             precision = self.precision or FULL_PRECISION
             chunk = self._run_model(sequences, precision)
             if precision.can_overflow and not all(stack.sum().isfinite() for stack in chunk.batch.tensors):
@@ -118,9 +122,9 @@ class ModelSource:
         kept_bounds = torch.searchsorted(kept, kept.new_tensor(bounds)).tolist()
         batch = self.layout.empty(len(kept), self.ranks.device)
         is_sink = torch.empty_like(kept, dtype=torch.bool)
-        for shape, (start, stop), rows in zip(
-            batches.shapes, pairwise(bounds), map(slice, kept_bounds, kept_bounds[1:])
-        ):
+        batch_ranges = zip(batches.shapes, pairwise(bounds), map(slice, kept_bounds, kept_bounds[1:]))
+        progress_bar = ProgressBar("Running the model", batch_ranges, total=len(batches.shapes), unit="batch")
+        for shape, (start, stop), rows in progress_bar:
             if self.stop.is_set():
                 raise Interrupted
             padded = ids[start:stop].view(shape)

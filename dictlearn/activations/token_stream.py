@@ -6,7 +6,7 @@ ranks all-gather the ids. While the ranks train, the next chunk is tokenized and
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -17,9 +17,10 @@ from ..distributed import DistributedContext
 from ..errors import UserError
 from ..model.passage_encoder import InvalidPassageError, PassageEncoder, TokenSequences
 from ..model.tokens import TokenizerAdapter
-from ..text.corpus import Corpus
+from ..text.corpus import Corpus, HeldOutSplit
 from ..text.documents import CHARS_PER_TOKEN, count_characters
 from ..text.history import ScanHistory, describe_history, verify_history
+from ..text.lanes import should_use_lanes
 from ..text.sampling import PRIORITY_RANGE
 from ..text.shards import InvalidRowError
 from ..text.stream import TextChunk, TextPosition, TextReader
@@ -36,6 +37,7 @@ class TokenStream:
     def __init__(
         self,
         corpus: Corpus,
+        split: HeldOutSplit,
         tokenizer: TokenizerAdapter,
         config: Config,
         ranks: DistributedContext,
@@ -45,11 +47,12 @@ class TokenStream:
         self.corpus, self.config, self.ranks = corpus, config, ranks
         self.epoch_tokens: int | None = None  # An estimate.
         self._history, self._history_seed = ScanHistory(range(0), Counter()), config.seed
-        create_reader = partial(TextReader, corpus, config.data.context, corpus.has_held_out_split(), spill_directory)
+        self.split, self._uses_lanes = split, should_use_lanes(corpus)
+        create_reader = partial(TextReader, corpus, config.data.context, split, spill_directory)
         self._reader = Worker(create_reader, stop, {}) if ranks.is_main_process else None
         thread_count = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        create_encoder = PassageEncoder.create_factory(tokenizer, config.data)
-        self._encoder = Worker(create_encoder, stop, {"RAYON_NUM_THREADS": str(min(thread_count, 32))})
+        environment = {"RAYON_NUM_THREADS": str(min(thread_count, 32))}
+        self._encoder = PassageEncoder.start_worker(tokenizer, config.data, stop, environment)
         self._reset_queue(None)
 
     def _reset_queue(self, position: TextPosition | None) -> None:
@@ -64,11 +67,21 @@ class TokenStream:
             worker.close()
 
     def describe_history(self) -> dict[str, Any]:
-        return describe_history(self.corpus, self._history_seed, self._history)
+        history = describe_history(self.corpus, self._history_seed, self._history, self._uses_lanes)
+        return history | {"extra_digests": sorted(self.split.extra_digests)}
 
     def verify_history(self, saved: dict[str, Any]) -> None:
-        if self.ranks.is_main_process:
+        """Verify the corpus against `saved`, and continue with the order and the split that the run started with."""
+        if "scanned" in saved:
+            self._uses_lanes = saved.get("uses_lanes", False)
+        self.split = self.split._replace(extra_digests=frozenset(saved.get("extra_digests", ())))
+        if self._reader:
             self._history, self._history_seed = verify_history(self.corpus, saved), saved.get("seed", self.config.seed)
+            self._reader.submit("set_split", self.split)
+
+    def parse_position(self, saved: Sequence[Any]) -> TextPosition:
+        """Return the position that `saved` stores, or the run's first position if it is empty."""
+        return TextPosition.parse(saved) if saved else TextPosition(self.config.seed, uses_lanes=self._uses_lanes)
 
     def _estimate_chars(self, token_count: int) -> float:
         chars_per_token = self._char_count / max(1, self._token_count) or CHARS_PER_TOKEN
@@ -80,7 +93,7 @@ class TokenStream:
         with self.ranks.synchronize_errors():
             if self._reader:
                 self._reader.submit("read_chunk", self._estimate_chars(token_count))
-                chunk = self._reader.wait_for_result()
+                chunk = self._reader.wait_for_result("Scanning text")
                 self._history = chunk.history or self._history
         chunk = self.ranks.broadcast_object(chunk)
         shard = self.ranks.get_shard_range(len(chunk.passages))
@@ -91,7 +104,7 @@ class TokenStream:
         """Wait for the tokenization of `chunk`, and append the sequences of all ranks to the queue."""
         with self.ranks.synchronize_errors():
             try:
-                local_sequences = self._encoder.wait_for_result()
+                local_sequences = self._encoder.wait_for_result("Tokenizing")
             except InvalidPassageError as error:
                 cause, (_, shard_index, location, _) = error.args
                 description = self.corpus.shards[shard_index].describe_location(location)
@@ -140,13 +153,13 @@ class TokenStream:
         """Return the sequences at `position` and the next position. Unless `is_last`, prefetch the next sequences."""
         if position != self._position:
             self._reset_queue(position)
-            self._history_seed = position.seed
+            self._history_seed, self._uses_lanes = position.seed, position.uses_lanes
             if self._reader:
                 expected_tokens = self.config.source_batch_count * self.config.batch_size
                 self._reader.submit("start_training", position, self._history, expected_tokens)
         sequences, last_position = self._dequeue_passages(token_count)
         assert last_position
-        self._position = TextPosition(position.seed, last_position[0] + 1, last_position[1])
+        self._position = position._replace(cursor=last_position[0] + 1, offsets=last_position[1])
         missing_count = token_count - self._queue.token_count
         if not is_last and not self._pending and missing_count > 0:
             self._pending = self._start_chunk(missing_count)
@@ -158,7 +171,7 @@ class TokenStream:
         """Yield about `token_count` held-out tokens, or all if there are fewer, `chunk_tokens` at a time."""
         self._reset_queue(None)
         if self._reader:
-            self._reader.submit("start_held_out", token_count)
+            self._reader.submit("start_held_out", token_count, self._uses_lanes)
         while token_count > 0 and (sequences := self._dequeue_passages(min(token_count, chunk_tokens))[0]).token_count:
             token_count -= sequences.token_count
             yield sequences

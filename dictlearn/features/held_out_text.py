@@ -2,27 +2,32 @@
 
 import heapq
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
-from itertools import chain, islice, zip_longest
+from itertools import chain, filterfalse, islice, starmap, zip_longest
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from ..config.schema import DataConfig
 from ..errors import UserError
+from ..model.token_origin import verify_tokenizer_metadata
 from ..model.tokens import TokenizedSequence, TokenizerAdapter
-from ..text.corpus import Corpus, is_held_out_digest, open_corpus
+from ..text.corpus import Corpus, open_corpus
 from ..text.documents import CHARS_PER_TOKEN, Chat, Document, count_feature_tokens
+from ..text.overlap import CorpusOverlap, find_overlap
 from ..text.passages import split_document, wrap_passage
 from ..text.provenance import TrainingCorpusInfo, is_local, resolve_source, sample_digests
-from ..text.sampling import Passage
+from ..text.sampling import Passage, is_large
 from ..text.shards import BUILTIN_TITLES
 from ..text.stream import sample_held_out_passages, sample_passages
 
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE, TOKENIZE_CHUNK_SIZE = 8, 64  # sequences, passages
+MAX_EMPTY_WINDOWS = 3  # Ends the search for recorded documents in a large corpus that has changed.
 
 TextSources = str | Path | Sequence[str | Path] | None  # files, directories, globs or datasets, as for data.source
 
@@ -31,16 +36,39 @@ def _get_display_name(source: str) -> str:
     return Path(source).name if is_local(source) else BUILTIN_TITLES.get(source, source)
 
 
+class SourceText(NamedTuple):
+    """One source of `HeldOutText`."""
+
+    corpus: Corpus
+    overlaps: list[CorpusOverlap]  # With the training corpora that share text with it. If empty, all of it is read.
+    includes_trained: bool = False  # Whether documents that are recorded as trained on are read too.
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether every shard is as the training corpora that contain it had it."""
+        unchanged_shards = set().union(*(overlap.unchanged_shards for overlap in self.overlaps))
+        is_consistent = all(overlap.shared_shards <= overlap.unchanged_shards for overlap in self.overlaps)
+        return is_consistent and len(unchanged_shards) == len(self.corpus.shards)
+
+    def is_held_out(self, shard_index: int, document_digest: int) -> bool:
+        """Return whether every training corpus that contains the shard, or else any, held the document out."""
+        verdicts = [
+            (shard_index in overlap.shared_shards, overlap.is_held_out(shard_index, document_digest))
+            for overlap in self.overlaps
+        ]
+        return (True, False) not in verdicts and any(is_held_out for _, is_held_out in verdicts)
+
+
 class HeldOutText:
     """The documents of `text` that training did not use.
 
-    A file that training read contributes only its held-out documents, even if it has been renamed.
+    A source that shares text with a training corpus contributes only the documents that are known to be held out.
 
     Args:
         text: Sources to read. Defaults to the dictionary's most recent training corpus.
         corpora: The dictionary's training corpora, most recent last.
-        strict: Whether to raise UserError for a training corpus with no held-out split, on which metrics would be
-            optimistic. Otherwise all of that corpus is read.
+        strict: Whether to raise UserError for training text with no known held-out document, on which metrics would
+            be optimistic. Otherwise all of it is read, and it is not named held-out.
     """
 
     def __init__(
@@ -58,10 +86,9 @@ class HeldOutText:
         self.data_config = self.corpora[-1].data if corpora else DataConfig()
         self.wraps_as_training = not text
         sources = [str(text)] if isinstance(text, str | Path) else [*map(str, text or [self._get_default_source()])]
-        opened = [self._open_source(source, column) for source in sources]
-        self.parts = [(corpus, self._find_training_corpora(corpus)) for corpus in opened]
+        self.parts = [self._match_source(self._open_source(source, column), column) for source in sources]
         self.name = ", ".join(
-            "held-out " * any(by_shard) + _get_display_name(corpus.name) for corpus, by_shard in self.parts
+            "held-out " * bool(part.overlaps) + _get_display_name(part.corpus.name) for part in self.parts
         )
 
     @staticmethod
@@ -70,7 +97,7 @@ class HeldOutText:
         if corpus.holds_out is not None:
             return corpus
         if is_local(corpus.data.source):
-            return TrainingCorpusInfo.from_corpus(corpus.open_source(), corpus.data)
+            return TrainingCorpusInfo.from_corpus(corpus.open_source(), corpus.data).with_extra_digests(())
         return TrainingCorpusInfo(asdict(corpus.data), holds_out=True)
 
     def _get_default_source(self) -> str:
@@ -85,51 +112,58 @@ class HeldOutText:
     def _open_source(self, source: str, column: str | None) -> Corpus:
         recorded = next((corpus for corpus in self.corpora if corpus.data.source == resolve_source(source)), None)
         corpus = recorded.open_source(column) if recorded else open_corpus(source, column)
+        verify_tokenizer_metadata(corpus, self.tokens)
         return replace(corpus, unpack_ids=self.tokens.vocabulary.unpack_row) if self.unpacks_ids else corpus
 
-    def _find_training_corpora(self, corpus: Corpus) -> list[list[TrainingCorpusInfo]]:
-        """Return, for each shard of `corpus`, the training corpora that contain it and have a held-out split."""
-        by_shard: list[list[TrainingCorpusInfo]] = [[] for _ in corpus.shards]
+    def _match_source(self, corpus: Corpus, column: str | None) -> SourceText:
+        """Find the training text in `corpus`, and check that it has a document that is known to be held out."""
         get_sample = cache(partial(sample_digests, corpus))
-        for trained in self.corpora:
-            is_same, sampled = resolve_source(corpus.name) == trained.data.source, trained.sampled_digests
-            shards = [
-                shard
-                for shard in range(len(by_shard))
-                if is_same or not sampled.isdisjoint(get_sample().digests[shard])
-            ]
-            if shards and not trained.holds_out:
-                message = f"{corpus.name} is so short that training read all of it"
-                if self.strict:
-                    raise UserError(f"{message}; pass another source with --text")
-                logger.warning(f"{message}, so none of it is held out.")
-                continue
-            for shard in shards:
-                by_shard[shard].append(trained)
-        return by_shard
+        pairs = [(trained, find_overlap(corpus, column, get_sample, trained)) for trained in self.corpora]
+        pairs = [(trained, overlap) for trained, overlap in pairs if overlap.shared_shards]
+        source = SourceText(corpus, [overlap for _, overlap in pairs])
+        if not pairs or (corpus.is_streamed and source.is_unchanged):
+            return source
+        sampled = ((index, digest) for index, digests in get_sample().by_shard.items() for digest in digests)
+        scanned = () if corpus.is_streamed else self._sample_source(source, lambda document: [document], 0)
+        if any(starmap(source.is_held_out, sampled)) or any(scanned):
+            if not source.is_unchanged and any(trained.files for trained, _ in pairs):
+                logger.warning(
+                    f"Files of {corpus.name} differ in size or modification time from those of training. Of those "
+                    "files, only the held-out documents whose checksums were recorded are read."
+                )
+            return source
+        if all(trained.holds_out for trained, _ in pairs):
+            message = f"{corpus.name} has training text, and none of its documents is known to be held out"
+        else:
+            message = f"{corpus.name} has no held-out split, so training read all of it"
+        if self.strict:
+            raise UserError(f"{message}; pass another source with --text")
+        logger.warning(f"{message}. It is read entirely, and is not held-out text.")
+        return SourceText(corpus, [], includes_trained=True)
 
-    def _sample_corpus(
-        self,
-        corpus: Corpus,
-        by_shard: list[list[TrainingCorpusInfo]],
-        split: Callable[[Document], list[Document]],
-        token_count: int,
+    def _sample_source(
+        self, source: SourceText, split: Callable[[Document], list[Document]], token_count: int
     ) -> Iterator[Passage]:
-        trained_digests = set().union(*(trained.sampled_digests for trained in self.corpora if trained.holds_out))
-        # Whether every document of a shard that training read is among `trained_digests`.
-        is_listed = [all(trained.is_whole for trained in trained_on) for trained_on in by_shard]
+        def select_held_out(shard_index: int, document: Document, document_digest: int) -> list[Document]:
+            is_selected = document_digest not in trained_digests and source.is_held_out(shard_index, document_digest)
+            return split(document) if is_selected else []
 
-        def select(shard_index: int, document: Document, document_digest: int) -> list[Document]:
-            is_new = is_listed[shard_index] and document_digest not in trained_digests
-            return split(document) if is_new or is_held_out_digest(document_digest) else []
+        def select_any(shard_index: int, document: Document, document_digest: int) -> list[Document]:
+            return [] if document_digest in trained_digests else split(document)
 
-        if any(by_shard):
-            return sample_held_out_passages(corpus, select, token_count)
-        return sample_passages(corpus, select, token_count * CHARS_PER_TOKEN)
+        trained_digests: set[int] = set()
+        if not source.includes_trained:
+            for trained in self.corpora:
+                trained_digests.update(filterfalse(trained.split.contains, trained.sampled_digests))
+        if not source.overlaps:
+            return sample_passages(source.corpus, select_any, token_count * CHARS_PER_TOKEN)
+        is_limited = is_large(source.corpus) and not source.is_unchanged
+        max_empty_windows = MAX_EMPTY_WINDOWS if is_limited else math.inf
+        return sample_held_out_passages(source.corpus, select_held_out, token_count, True, max_empty_windows)
 
     def _sample_passages(self, split: Callable[[Document], list[Document]], token_count: int) -> Iterator[Passage]:
         """Mix local sources in proportion to size, then interleave them with streamed ones, whose size is unknown."""
-        samples = [(part[0].is_streamed, self._sample_corpus(*part, split, token_count)) for part in self.parts]
+        samples = [(part.corpus.is_streamed, self._sample_source(part, split, token_count)) for part in self.parts]
         local = heapq.merge(*(passages for is_streamed, passages in samples if not is_streamed), key=itemgetter(0))
         interleaved = zip_longest(local, *(passages for is_streamed, passages in samples if is_streamed))
         return filter(None, chain.from_iterable(interleaved))

@@ -20,10 +20,10 @@ from ..dictionary.spec import DictionarySpec
 from ..distributed import DistributedContext
 from ..errors import UserError
 from ..model.language_model import PADDING_ID, LanguageModel
+from ..model.token_origin import verify_token_ids
 from ..text.corpus import MIN_DOCUMENTS_TO_HOLD_OUT, Corpus, resolve_revision
 from ..text.documents import MaskedTokenIds
 from ..text.provenance import TrainingCorpusInfo
-from ..text.stream import TextPosition
 from ..training.warm_start import find_unread_position
 
 BATCH_TOKENS = 512  # Padding included. A batch has at least one sequence.
@@ -66,7 +66,7 @@ def open_training_corpus(
     config = config.override({"data.revision": resolve_revision(config.data.source, config.data.revision)})
     corpus = TrainingCorpusInfo(asdict(config.data)).open_source()
     # Such a corpus is read entirely, and might contain documents that the dictionary's training held out.
-    if not corpus.has_held_out_split() and (text or corpora[-1].holds_out):
+    if not corpus.choose_split().is_enabled and (text or corpora[-1].holds_out):
         raise UserError(
             f"{corpus.name} has no held-out split; expected at least {MIN_DOCUMENTS_TO_HOLD_OUT} documents, "
             "not all of them held out"
@@ -77,10 +77,11 @@ def open_training_corpus(
 def read_text(model: LanguageModel, spec: DictionarySpec, corpus: Corpus, config: Config) -> FinetuningText:
     """Read train.tokens tokens of `corpus`, from the position at which the training of dictionary.start stopped."""
     assert config.dictionary.start
+    verify_token_ids(corpus, model)
     ranks, layout = DistributedContext(device=model.device), Layout(spec.reads, spec.writes, spec.d_in, spec.d_out)
     with closing(ModelSource(model, corpus, layout, config, ranks, Event(), None)) as source:
         unread_position = find_unread_position(config, source)
-        position = TextPosition.parse(unread_position) if unread_position else TextPosition(config.seed)
+        position = source.stream.parse_position(unread_position)
         calibration, position = source.stream.read_training(position, CALIBRATION_TOKENS, is_last=False)
         training, position = source.stream.read_training(position, config.train.tokens, is_last=True)
     (current,) = source.layout.corpora

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
+from threading import Event
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..errors import UserError
 from ..text.documents import Document, MaskedTokenIds
 from ..text.passages import wrap_passage
 from ..text.sampling import Passage
+from ..worker import PolledProgressBar, ThreadWorker, Worker, pickle_for_worker
 from .tokens import TokenizerAdapter
 from .vocabulary import Vocabulary
 
@@ -77,7 +79,7 @@ class TokenSequences(NamedTuple):
 class PassageEncoder:
     """Produces the same ids as `TokenizerAdapter.tokenize_passages`, with the Rust backend and without offsets.
 
-    Unpickling `pickled_tokens` imports transformers, so it is done only for chats, or if the backend does not encode
+    `load_tokens` imports transformers, so it is called only for chats, or if the backend does not encode
     `probe_text` as `probe_ids`.
     """
 
@@ -85,12 +87,12 @@ class PassageEncoder:
         self,
         data: DataConfig,
         vocabulary: Vocabulary,
-        pickled_tokens: bytes,
+        load_tokens: Callable[[], TokenizerAdapter],
         pickled_backend: bytes,
         probe_text: str,
         probe_ids: list[int],
     ) -> None:
-        self.data, self.vocabulary, self._pickled_tokens = data, vocabulary, pickled_tokens
+        self.data, self.vocabulary, self._load_tokens = data, vocabulary, load_tokens
         self.backend: Any = pickle.loads(pickled_backend)
         if self.backend:
             self.backend.no_truncation()
@@ -99,18 +101,30 @@ class PassageEncoder:
                 self.backend = None
 
     @classmethod
-    def create_factory(cls, tokens: TokenizerAdapter, data: DataConfig) -> Callable[[], PassageEncoder]:
-        """Return a picklable constructor that can be sent to a worker process."""
+    def create_factory(cls, tokens: TokenizerAdapter, data: DataConfig) -> Callable[[], PassageEncoder] | None:
+        """Return a constructor that can be sent to a worker process, or None if the tokenizer cannot be."""
+        if not (pickled_tokens := pickle_for_worker(tokens)):
+            return None
         backend, probe_text, probe_ids = None, "", []
         with suppress(UserError):  # A model without a tokenizer still accepts token ids.
             backend = getattr(tokens.tokenizer, "backend_tokenizer", None)
             probe_text = PROBE_TEXT + " ".join(tokens.tokenizer.all_special_tokens[:4])
             probe_ids = tokens.tokenizer(probe_text, add_special_tokens=False)["input_ids"]
-        return partial(cls, data, tokens.vocabulary, pickle.dumps(tokens), pickle.dumps(backend), probe_text, probe_ids)
+        load_tokens = partial(pickle.loads, pickled_tokens)
+        return partial(cls, data, tokens.vocabulary, load_tokens, pickle.dumps(backend), probe_text, probe_ids)
+
+    @classmethod
+    def start_worker(
+        cls, tokens: TokenizerAdapter, data: DataConfig, stop: Event, environment: Mapping[str, str]
+    ) -> Worker | ThreadWorker:
+        """Start an encoder in a child process, or in a thread if a child cannot import the tokenizer's class."""
+        if create_encoder := cls.create_factory(tokens, data):
+            return Worker(create_encoder, stop, environment)
+        return ThreadWorker(cls(data, tokens.vocabulary, lambda: tokens, pickle.dumps(None), "", []), stop)
 
     @cached_property
     def tokens(self) -> TokenizerAdapter:
-        return pickle.loads(self._pickled_tokens)
+        return self._load_tokens()
 
     def _split_ids(self, ids: list[int]) -> list[list[int]]:
         self.vocabulary.check_ids(ids)
@@ -145,4 +159,8 @@ class PassageEncoder:
     def encode_passages(self, passages: Sequence[Passage]) -> TokenSequences:
         """Encode `passages` in batches. Raise InvalidPassageError for the first passage that cannot be encoded."""
         starts = range(0, max(1, len(passages)), MAX_BATCH_SIZE)
-        return TokenSequences.concatenate([self._encode_batch(passages[i : i + MAX_BATCH_SIZE]) for i in starts])
+        batches: list[TokenSequences] = []
+        with PolledProgressBar("Tokenizing", lambda: (len(batches), len(starts))):
+            for start in starts:
+                batches.append(self._encode_batch(passages[start : start + MAX_BATCH_SIZE]))
+        return TokenSequences.concatenate(batches)

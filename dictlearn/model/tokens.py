@@ -14,6 +14,7 @@ from .chat import ChatTemplate, count_common_prefix, has_template
 from .vocabulary import Vocabulary
 
 REPLACEMENT_CHARACTER = "\ufffd"  # A tokenizer decodes an incomplete character to this.
+MAX_DROPPED_CHARS = 32  # Maximum number of characters, such as spaces, that a tokenizer drops between two tokens.
 MAX_PARTIAL_TOKENS = 32  # Maximum number of consecutive tokens that each end inside a character.
 
 
@@ -83,6 +84,10 @@ class TokenizerAdapter:
         self._text_cache: dict[int, str] = {}
 
     @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
     def tokenizer(self) -> Any:
         if self._tokenizer is None:
             raise UserError(f"the model {self.model_name!r} has no tokenizer; add one, or use token ids")
@@ -93,6 +98,8 @@ class TokenizerAdapter:
         if not texts:
             return []
         texts = [text.encode(errors="replace").decode() for text in texts]  # Lone surrogates become '?'.
+        if not getattr(self.tokenizer, "is_fast", True):
+            return [self._encode_without_offsets(text) for text in texts]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         sequences = []
         for text, ids, spans in zip(texts, encoded["input_ids"], encoded["offset_mapping"]):
@@ -102,6 +109,22 @@ class TokenizerAdapter:
             start = [] if self.vocabulary.count_prefix(ids) else self.bos_ids
             sequences.append(TokenizedSequence(start + ids, text, [0] * len(start) + ends))
         return sequences
+
+    def _encode_without_offsets(self, text: str) -> TokenizedSequence:
+        """Encode with a Python tokenizer, which gives no offsets. Each decoded token is located in `text` instead."""
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ends, end, skipped_chars = [], 0, 0
+        for piece in self._decode_pieces(ids):
+            candidates = piece, piece.strip()
+            stop = end + skipped_chars + len(piece) + MAX_DROPPED_CHARS
+            matches = ((text.find(candidate, end, stop), len(candidate)) for candidate in candidates)
+            match_end = min((start + length for start, length in matches if start >= 0 and length), default=None)
+            # A token that is absent from `text`, such as the unknown token, leaves its characters to the next one.
+            end, skipped_chars = (match_end, 0) if match_end else (end, skipped_chars + len(piece))
+            ends.append(end)
+        ends[-1:] = [len(text)] * bool(ends)
+        start = [] if self.vocabulary.count_prefix(ids) else self.bos_ids
+        return TokenizedSequence(start + ids, text, [0] * len(start) + ends)
 
     def encode_chat(self, chat: Chat, assistant_only: bool = False, is_prompt: bool = False) -> TokenizedSequence:
         """Encode `chat` with the chat template.
@@ -182,7 +205,7 @@ class TokenizerAdapter:
     @cached_property
     def _anchor(self) -> tuple[int, int]:
         """The id of a token to prepend when decoding, and the length of its text."""
-        anchor = self.encode_ids("a")[-1]
+        anchor = (self.bos_ids + self.tokenizer("a", add_special_tokens=False)["input_ids"])[-1]
         return anchor, len(self._decode_raw([anchor]))
 
     def _decode_in_context(self, ids: Sequence[int]) -> str:

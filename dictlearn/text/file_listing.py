@@ -130,10 +130,11 @@ class IgnoreRules:
 
     def __init__(self, directory: Path) -> None:
         self._specs: dict[Path, list[tuple[Path, Any]]] = {}
+        self._is_ignored_directory: dict[Path, bool] = {}
         directory = directory.resolve()
         self.root = next((path for path in (directory, *directory.parents) if (path / ".git").exists()), directory)
         if self.is_ignored(directory, is_directory=True):
-            self.root, self._specs = directory, {}
+            self.root, self._specs, self._is_ignored_directory = directory, {}, {}
 
     def _load_specs(self, directory: Path) -> list[tuple[Path, Any]]:
         """Return (base directory, rules) for the rules that apply in `directory`, the deepest first."""
@@ -151,9 +152,11 @@ class IgnoreRules:
 
     def is_ignored(self, path: Path, is_directory: bool = False) -> bool:
         """Match the absolute `path`. As in git, nothing inside an ignored directory can be included again."""
-        if self.root not in path.parents:
+        if path == self.root or not path.is_relative_to(self.root):
             return False
-        if self.is_ignored(path.parent, is_directory=True):
+        if path.parent not in self._is_ignored_directory:
+            self._is_ignored_directory[path.parent] = self.is_ignored(path.parent, is_directory=True)
+        if self._is_ignored_directory[path.parent]:
             return True
         for base, spec in self._load_specs(path.parent):
             is_excluded = spec.check_file(path.relative_to(base).as_posix() + "/" * is_directory).include

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 from .corpus import Corpus, compute_digest
-from .sampling import ScanWindow, compute_checksums
+from .lanes import get_sampler_type
+from .sampling import ScanWindow
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +25,14 @@ class ScanHistory(NamedTuple):
         return ScanHistory(scanned, self.checksums + window.checksums)
 
 
-def describe_history(corpus: Corpus, seed: int, history: ScanHistory) -> dict[str, Any]:
+def describe_history(corpus: Corpus, seed: int, history: ScanHistory, uses_lanes: bool = False) -> dict[str, Any]:
     """Return `history` as a JSON object for `verify_history`."""
     shards = [
         {"name": shard.name, "stamp": shard.stamp, "checksum": history.checksums[index]}
         for index, shard in enumerate(corpus.shards)
     ]
     scanned = [history.scanned.start, history.scanned.stop]
-    return {"shards": shards, "seed": seed, "scanned": scanned, "invalid_shards": []}
+    return {"shards": shards, "seed": seed, "uses_lanes": uses_lanes, "scanned": scanned, "invalid_shards": []}
 
 
 def _require_same_names(corpus: Corpus, saved_names: list[str]) -> None:
@@ -65,7 +66,10 @@ def verify_history(corpus: Corpus, saved: dict[str, Any]) -> ScanHistory:
     stale_indices = {
         index for index, (shard, saved_shard) in shard_pairs if not shard.stamp or shard.stamp != saved_shard["stamp"]
     }
-    current = compute_checksums(corpus, saved["seed"], scanned, stale_indices) if stale_indices else Counter()
+    current: Counter[int] = Counter()
+    if stale_indices:
+        sampler = get_sampler_type(saved.get("uses_lanes", False))(corpus, lambda *_: (), saved["seed"])
+        current = sampler.compute_checksums(scanned, stale_indices)
     for index in sorted(index for index in stale_indices if current[index] != checksums[index]):
         if index not in saved["invalid_shards"]:
             raise _make_changed_file_error(corpus.shards[index].name)

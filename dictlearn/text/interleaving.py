@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..worker import PolledProgressBar
 from .corpus import Corpus, compute_digest
 from .documents import count_characters
 from .readers import Row
@@ -30,6 +31,7 @@ class ShardInterleaver:
     def __init__(self, corpus: Corpus, select: SelectPassages, seed: int, numbers_copies: bool = True) -> None:
         self.corpus, self.select, self.seed, self.numbers_copies = corpus, select, seed, numbers_copies
         self.lanes = np.array_split(np.arange(len(corpus.shards)), min(LANE_COUNT, len(corpus.shards)))
+        self._char_counts = [0] * len(self.lanes)  # By lane: the characters read for the current pool.
         self._open_readers: dict[tuple[int, int, LaneOffset], Iterator[tuple[LaneOffset, int, list[Row]]]] = {}
 
     def get_first_offsets(self) -> tuple[LaneOffset, ...]:
@@ -53,6 +55,7 @@ class ShardInterleaver:
         for next_offset, shard_index, rows in reader:
             lane_rows += [(shard_index, row) for row in rows]
             char_count += sum(count_characters(document) for _, document in rows)
+            self._char_counts[lane] = char_count
             if char_count * len(self.lanes) >= POOL_CHARS:
                 self._open_readers[epoch, lane, next_offset] = reader
                 return lane_rows, next_offset
@@ -60,7 +63,9 @@ class ShardInterleaver:
 
     def read_pool(self, epoch: int, offsets: Sequence[LaneOffset]) -> PassagePool:
         """Read about POOL_CHARS characters, starting at each lane's offset, and sort the passages by cursor."""
-        with ThreadPoolExecutor(len(self.lanes)) as executor:
+        self._char_counts = [0] * len(self.lanes)
+        progress_bar = PolledProgressBar("Streaming text", lambda: (sum(self._char_counts), POOL_CHARS))
+        with progress_bar, ThreadPoolExecutor(len(self.lanes)) as executor:
             lanes = range(len(self.lanes))
             rows_by_lane, next_offsets = zip(
                 *executor.map(lambda lane: self._read_lane_rows(epoch, lane, offsets[lane]), lanes)

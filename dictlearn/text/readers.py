@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,9 +22,12 @@ TEXT_DOCUMENT_CHARS = 8192  # Plain text has no rows, so it is split into docume
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 PREFIX_CHARS, MAX_ARRAY_CHARS = 4096, 500_000_000
 LINE_COUNT_CHUNK_BYTES = 1 << 24
+PARQUET_BUFFER_BYTES, PARQUET_BATCH_BYTES, MAX_PARQUET_BATCH_ROWS = 1 << 16, 1 << 18, 256
+MEASURED_BLOCK_BYTES = 1 << 17  # File offsets are rounded up to this, a multiple of the decompressors' read sizes.
 
 Location = str | int  # "line 7", "row 7", "" in plain text, or a byte offset whose line has not been counted
 Row = tuple[Location, Document]
+MeasuredRow = tuple[float, Row]  # The fraction of a file or part that has been read with this row, and the row.
 
 
 class _LocatedError(Exception):
@@ -88,19 +92,29 @@ def _read_table(delimiters: str, file: IO[str], column: str | None) -> Iterator[
     return parse_rows(((f"line {line}", row) for line, row in rows), column)
 
 
-def _read_parquet(file: IO[bytes], column: str | None, row_groups: range | None = None) -> Iterator[Row]:
+def _read_measured_parquet(file: IO[bytes], column: str | None, row_groups: range | None) -> Iterator[MeasuredRow]:
+    """Read page by page, since a row group may be the whole file."""
     import pyarrow.parquet
 
-    table = pyarrow.parquet.ParquetFile(file)
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
     names = table.schema_arrow.names
     name = find_column(names, column)
     columns = [name, *(set(LAYOUT_COLUMNS) & set(names) - {name})]
     row_groups = row_groups or range(table.num_row_groups)
-    first_row = 1 + sum(table.metadata.row_group(index).num_rows for index in range(row_groups.start))
-    # Without threads, nothing is still reading when a run stops in the middle of a file.
-    batches = (table.iter_batches(256, [index], columns, use_threads=False) for index in row_groups)
-    rows = (row for group in batches for batch in group for row in batch.to_pylist())
-    return parse_rows(((f"row {row_number}", row) for row_number, row in enumerate(rows, first_row)), name)
+    skipped_count = sum(table.metadata.row_group(index).num_rows for index in range(row_groups.start))
+    row_count, read_count = sum(table.metadata.row_group(index).num_rows for index in row_groups), 0
+    for index in row_groups:
+        group = table.metadata.row_group(index)
+        batch_size = 1 + PARQUET_BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
+        # Without threads, nothing is still reading when a run stops in the middle of a file.
+        for batch in table.iter_batches(min(batch_size, MAX_PARQUET_BATCH_ROWS), [index], columns, use_threads=False):
+            locations = (f"row {row_number}" for row_number in count(skipped_count + read_count + 1))
+            read_count += len(batch)
+            yield from zip(repeat(read_count / row_count), parse_rows(zip(locations, batch.to_pylist()), name))
+
+
+def _read_parquet(file: IO[bytes], column: str | None) -> Iterator[Row]:
+    return (row for _, row in _read_measured_parquet(file, column, None))
 
 
 def _read_verbatim(file: IO[str], column: str | None) -> Iterator[Row]:
@@ -134,7 +148,8 @@ def _read_stream(open_file: Callable[[], IO[bytes]], name: Path, reader: Reader,
     decompress = fsspec.compression.compr[COMPRESSIONS.get(name.suffix.lower())]
     try:
         with open_file() as file, decompress(file, mode="r") as stream:
-            yield from reader(stream if reader is _read_parquet else io.TextIOWrapper(stream, "utf-8-sig"), column)
+            decoded = stream if reader is _read_parquet else io.TextIOWrapper(stream, "utf-8-sig")
+            yield from reader(decoded, column)  # `decoded` closes the file when it is no longer referenced.
     except UnicodeError:
         if reader is _read_parquet:
             raise
@@ -144,9 +159,9 @@ def _read_stream(open_file: Callable[[], IO[bytes]], name: Path, reader: Reader,
         raise _LocatedError(f"line {line_number}", "not UTF-8 text; save the file as UTF-8") from None
 
 
-def _read_archive(path: Path, column: str | None) -> Iterator[Row]:
+def _read_archive(file: IO[bytes], column: str | None) -> Iterator[Row]:
     """Read every file in a zip archive according to its suffix, except hidden files and __MACOSX."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         for name in sorted(archive.namelist()):
             member = Path(name)
             if name.endswith("/") or any(part.startswith((".", "__MACOSX")) for part in member.parts):
@@ -182,21 +197,43 @@ def name_errors(path: object) -> Iterator[None]:
         raise UserError(f"{path}: {get_first_line(error)}") from None
 
 
-def read_file(path: Path, column: str | None, is_verbatim: bool = False) -> Iterator[Row]:
-    """Read a whole file. `is_verbatim` keeps its indentation and blank lines, regardless of its suffix."""
-    with name_errors(path):
-        if get_format(path) == ".zip":
-            yield from _read_archive(path, column)
+def _measure_rows(rows: Iterable[Row], file: IO[bytes], byte_range: range, block_bytes: int) -> Iterator[MeasuredRow]:
+    """Pair each row with the fraction of `byte_range` that `file` has been read to, rounded up to `block_bytes`."""
+    offset, fraction = 0, 0.0
+    for row in rows:
+        if (current_offset := file.tell()) > offset:
+            offset = current_offset + -current_offset % block_bytes
+            fraction = min(1.0, (offset - byte_range.start) / len(byte_range))
+        yield fraction, row
+
+
+def read_measured_file(path: Path, column: str | None, is_verbatim: bool, part: range | None) -> Iterator[MeasuredRow]:
+    """Read a whole file, or one of the parts that `split_file` returns.
+
+    Args:
+        is_verbatim: Keeps the file's indentation and blank lines, regardless of its suffix.
+    """
+    with name_errors(path), path.open("rb") as file:
+        size = path.stat().st_size
+        if path.suffix.lower() == ".parquet" and not is_verbatim:
+            yield from _read_measured_parquet(file, column, part)
+        elif part:
+            rows = parse_rows(_decode_json_lines(_read_line_range(file, part)), column)
+            yield from _measure_rows(rows, file, range(part.start, min(part.stop, size)), 1)
+        elif get_format(path) == ".zip":
+            yield from _measure_rows(_read_archive(file, column), file, range(size), MEASURED_BLOCK_BYTES)
         else:
             reader = _read_verbatim if is_verbatim else READERS[get_format(path) or ".txt"]
-            yield from _read_stream(lambda: path.open("rb"), path, reader, column)
+            files = chain([file], iter(partial(path.open, "rb"), None))  # An error is located by reading again.
+            rows = _read_stream(partial(next, files), path, reader, column)
+            yield from _measure_rows(rows, file, range(max(1, size)), MEASURED_BLOCK_BYTES)
 
 
 def _read_line_range(file: IO[bytes], byte_range: range) -> Iterator[tuple[int, bytes]]:
     """Yield (byte offset, line) for the lines that begin in `byte_range`."""
     if byte_range.start:
         file.seek(byte_range.start - 1)
-        file.readline()
+        file.readline(len(byte_range) + 1)  # The limit avoids reading a long line once for each part that it covers.
     offset = file.tell()
     while offset < byte_range.stop and (line := file.readline()):
         yield offset, line if offset else line.removeprefix(b"\xef\xbb\xbf")
@@ -224,12 +261,3 @@ def split_file(path: Path, part_bytes: int) -> list[tuple[range, int]]:
     stride = max(1, part_bytes // group_bytes)
     parts = [range(first, min(first + stride, group_count)) for first in range(0, group_count, stride)]
     return [(part, len(part) * group_bytes) for part in parts]
-
-
-def read_part(path: Path, column: str | None, part: range) -> Iterator[Row]:
-    """Read one of the parts that `split_file` returns."""
-    with name_errors(path), path.open("rb") as file:
-        if path.suffix.lower() == ".parquet":
-            yield from _read_parquet(file, column, part)
-        else:
-            yield from parse_rows(_decode_json_lines(_read_line_range(file, part)), column)

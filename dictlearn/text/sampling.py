@@ -6,17 +6,20 @@ found by one scan, and sorted on disk.
 
 A large corpus is not scanned whole for each window. It is divided into parts, and each part's priorities are confined
 to an arc of the range. The arcs are spaced so that those which cover any priority come evenly from all of the corpus.
+If the parts are large or the shards are many, `lanes` orders the corpus instead.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tqdm import tqdm
-
+from ..progress import ProgressBar
+from ..worker import PolledProgressBar
 from .corpus import Corpus, compute_digest
 from .documents import Document, count_characters
 from .external_sort import ExternalSorter
@@ -24,7 +27,6 @@ from .readers import Location
 
 PRIORITY_RANGE = 1 << 62
 UINT64_MASK = (1 << 64) - 1
-PROGRESS_CHARS = 1 << 20
 MIXED_BYTES = 1 << 26  # At least this much of the corpus covers any priority. Up to twice as much is fully mixed.
 MIXED_PARTS = 32  # At least this many parts cover any priority.
 MIN_PART_BYTES, MAX_PART_COUNT = 1 << 16, 1 << 16
@@ -100,15 +102,22 @@ def _round_up_to_power_of_two(value: float) -> float:
     return 2.0 ** math.ceil(math.log2(value))
 
 
+def is_large(corpus: Corpus) -> bool:
+    """Return whether `corpus` is too large to be scanned whole for each window."""
+    return corpus.byte_count >= 2 * MIXED_BYTES
+
+
+def choose_part_bytes(corpus: Corpus) -> int:
+    return int(_round_up_to_power_of_two(max(MIN_PART_BYTES, corpus.byte_count / MAX_PART_COUNT)))
+
+
 def split_corpus(corpus: Corpus, seed: int) -> list[CorpusPart]:
     """Split `corpus` into parts, and assign an arc of priorities to each."""
-    total_bytes = max(1, corpus.byte_count)
-    is_large = total_bytes >= 2 * MIXED_BYTES
-    part_bytes = int(_round_up_to_power_of_two(max(MIN_PART_BYTES, total_bytes / MAX_PART_COUNT)))
+    total_bytes, part_bytes, is_split = max(1, corpus.byte_count), choose_part_bytes(corpus), is_large(corpus)
     parts: list[CorpusPart] = []
     first_start = hash_integers(seed)
-    for shard_index, shard in enumerate(corpus.shards):
-        extents: Sequence[tuple[range | None, int]] = shard.split_into_parts(part_bytes) if is_large else ()
+    for shard_index, shard in enumerate(ProgressBar("Indexing shards", corpus.shards, unit="shard")):
+        extents: Sequence[tuple[range | None, int]] = shard.split_into_parts(part_bytes) if is_split else ()
         for extent, byte_count in extents or [(None, shard.byte_count)]:
             fraction = _round_up_to_power_of_two(max(MIXED_BYTES, MIXED_PARTS * byte_count) / total_bytes)
             start = (first_start + len(parts) * GOLDEN_STEP) % PRIORITY_RANGE if fraction < 1 else 0
@@ -124,68 +133,102 @@ class ScanWindow(NamedTuple):
     checksums: Counter[int]  # By shard index: the sum of document digests in the parts scanned for the first time.
 
 
-class CorpusSampler:
+@dataclass
+class WindowSampler(ABC):
     """Scans windows of a local corpus.
 
     Args:
         expected_bytes: The corpus bytes that the caller expects to use. It affects window sizes, never the order.
         spill_directory: The directory for a large window's temporary file. None selects the system default.
-        numbers_copies: Whether the copies of a document are spread over an epoch. Otherwise they are adjacent.
+        numbers_copies: Whether the copies of a document are spread over an epoch. Otherwise they have equal hashes.
     """
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        select: SelectPassages,
-        seed: int,
-        expected_bytes: float,
-        spill_directory: Path | None = None,
-        numbers_copies: bool = True,
-    ) -> None:
-        self.numbers_copies = numbers_copies
-        self.corpus, self.select, self.seed, self.spill_directory = corpus, select, seed, spill_directory
-        self.parts = split_corpus(corpus, seed)
-        total_bytes = max(1, corpus.byte_count)
+    corpus: Corpus
+    select: SelectPassages
+    seed: int
+    expected_bytes: float = 0
+    spill_directory: Path | None = None
+    numbers_copies: bool = True
+    progress: tuple[int, int] = (0, 0)  # The completed and the total work of the current scan, in any unit.
+
+    @property
+    def expected_width(self) -> int:
+        """The number of cursors that hold `expected_bytes`."""
+        return int(PRIORITY_RANGE * self.expected_bytes / max(1, self.corpus.byte_count))
+
+    @abstractmethod
+    def plan_window(self, start: int) -> range:
+        """Return the cursors of the next window, which never extends beyond its epoch."""
+
+    def scan_window(self, cursors: range, scanned: range = range(0)) -> ScanWindow:
+        """Collect the passages with these cursors. `scanned` is the cursors of the earlier windows."""
+        window = ScanWindow(cursors, ExternalSorter(self.spill_directory), Counter())
+        with PolledProgressBar("Scanning text", lambda: self.progress):
+            self._fill_window(window, scanned)
+        return window
+
+    @abstractmethod
+    def _fill_window(self, window: ScanWindow, scanned: range) -> None:
+        """Add the passages and the checksums of `window.cursors` to `window`."""
+
+    @abstractmethod
+    def read_first_documents(self) -> Iterator[Document]:
+        """Yield the documents that the narrowest first window scans, which are all those of a small corpus."""
+
+    @abstractmethod
+    def compute_checksums(self, scanned: range, shard_indices: set[int]) -> Counter[int]:
+        """Recompute from the current files the summed checksums of the windows in `scanned`, for `shard_indices`."""
+
+    def read_epoch(self, max_empty_windows: float = math.inf) -> Iterator[Passage]:
+        """Yield the passages of the first epoch, until `max_empty_windows` consecutive windows have none."""
+        start = empty_count = 0
+        while start < PRIORITY_RANGE and empty_count < max_empty_windows:
+            cursors = self.plan_window(start)
+            empty_count += 1
+            for passage in self.scan_window(cursors).passages:
+                empty_count = 0
+                yield passage
+            start = cursors.stop
+
+
+@dataclass
+class CorpusSampler(WindowSampler):
+    """Scans, for each window, the parts whose arcs overlap it."""
+
+    def __post_init__(self) -> None:
+        self.parts = split_corpus(self.corpus, self.seed)
+        total_bytes = max(1, self.corpus.byte_count)
         # A window as wide as the mean arc contains half of the text that is scanned for it, so time stays linear.
         mean_arc = sum(part.byte_count * part.arc_length for part in self.parts) // total_bytes
         self.max_width = mean_arc or PRIORITY_RANGE
-        self.expected_width = int(PRIORITY_RANGE * expected_bytes / total_bytes)
         self._width = max(PRIORITY_RANGE * MIN_WINDOW_CHARS // total_bytes, self.expected_width * 3 // 2)
 
     def plan_window(self, start: int) -> range:
-        """Return the cursors of the next window, which never extends beyond its epoch."""
         width, self._width = min(self._width, self.max_width), min(WINDOW_GROWTH * self._width, self.max_width)
         return range(start, min(start + width, (start // PRIORITY_RANGE + 1) * PRIORITY_RANGE))
 
-    def scan_window(self, cursors: range, scanned: range = range(0), shows_progress: bool = False) -> ScanWindow:
-        """Collect the passages with these cursors. `scanned` is the cursors of the earlier windows."""
-        epoch = cursors.start // PRIORITY_RANGE
-        window = ScanWindow(cursors, ExternalSorter(self.spill_directory), Counter())
+    def _fill_window(self, window: ScanWindow, scanned: range) -> None:
+        epoch = window.cursors.start // PRIORITY_RANGE
         create_hasher = partial(PassageHasher, self.seed, epoch, self.numbers_copies)
         shared_hasher = create_hasher()
-        with tqdm(
-            desc="Scanning text", unit="char", unit_scale=True, delay=10, disable=not shows_progress
-        ) as progress_bar:
-            for part in (part for part in self.parts if part.overlaps(cursors)):
-                # Copies can be numbered together only in the parts that every window scans.
-                hasher = shared_hasher if part.arc_length == PRIORITY_RANGE else create_hasher()
-                checksum = self._scan_part(part, hasher, window, progress_bar)
-                if not part.overlaps(scanned):
-                    window.checksums[part.shard_index] += checksum
-        return window
+        parts = [part for part in self.parts if part.overlaps(window.cursors)]
+        self.progress = 0, sum(part.byte_count for part in parts)
+        for part in parts:
+            # Copies can be numbered together only in the parts that every window scans.
+            hasher = shared_hasher if part.arc_length == PRIORITY_RANGE else create_hasher()
+            checksum = self._scan_part(part, hasher, window)
+            if not part.overlaps(scanned):
+                window.checksums[part.shard_index] += checksum
 
-    def _scan_part(self, part: CorpusPart, hasher: PassageHasher, window: ScanWindow, progress_bar: tqdm) -> int:
+    def _scan_part(self, part: CorpusPart, hasher: PassageHasher, window: ScanWindow) -> int:
         epoch_start = window.cursors.start // PRIORITY_RANGE * PRIORITY_RANGE
         start, stop = window.cursors.start - epoch_start, window.cursors.stop - epoch_start
-        shard_index, extent, _, arc_start, arc_length = part
-        checksum = unreported_chars = 0
-        for location, document in self.corpus.read_rows(shard_index, extent):
+        shard_index, extent, byte_count, arc_start, arc_length = part
+        checksum, (scanned_bytes, total_bytes) = 0, self.progress
+        for fraction, (location, document) in self.corpus.read_measured_rows(shard_index, extent):
             document_digest, char_count = compute_digest(document), count_characters(document)
             checksum += document_digest
-            unreported_chars += char_count
-            if unreported_chars > PROGRESS_CHARS:
-                progress_bar.update(unreported_chars)
-                unreported_chars = 0
+            self.progress = scanned_bytes + int(fraction * byte_count), total_bytes
             if not (passages := self.select(shard_index, document, document_digest)):
                 continue
             for passage, value in zip(passages, hasher.hash_document(document_digest, char_count, len(passages))):
@@ -193,22 +236,18 @@ class CorpusSampler:
                     window.passages.add_record(
                         (epoch_start + priority, shard_index, location, passage), count_characters(passage)
                     )
-        progress_bar.update(unreported_chars)
+        self.progress = scanned_bytes + byte_count, total_bytes
         return checksum
 
-    def read_epoch(self) -> Iterator[Passage]:
-        start = 0
-        while start < PRIORITY_RANGE:
-            cursors = self.plan_window(start)
-            yield from self.scan_window(cursors, shows_progress=True).passages
-            start = cursors.stop
+    def read_first_documents(self) -> Iterator[Document]:
+        parts = [part for part in self.parts if part.overlaps(range(1))]
+        for part in sorted(parts, key=lambda part: -part.arc_start):  # So that a prefix is spread over the corpus.
+            yield from (document for _, document in self.corpus.read_rows(part.shard_index, part.extent))
 
-
-def compute_checksums(corpus: Corpus, seed: int, scanned: range, shard_indices: set[int]) -> Counter[int]:
-    """Recompute, from the current files, the summed checksums of the windows in `scanned` for `shard_indices`."""
-    checksums: Counter[int] = Counter()
-    for part in split_corpus(corpus, seed):
-        if part.shard_index in shard_indices and part.overlaps(scanned):
-            rows = corpus.read_rows(part.shard_index, part.extent)
+    def compute_checksums(self, scanned: range, shard_indices: set[int]) -> Counter[int]:
+        checksums: Counter[int] = Counter()
+        parts = [part for part in self.parts if part.shard_index in shard_indices and part.overlaps(scanned)]
+        for part in ProgressBar("Verifying text", parts, unit="part"):
+            rows = self.corpus.read_rows(part.shard_index, part.extent)
             checksums[part.shard_index] += sum(compute_digest(document) for _, document in rows)
-    return checksums
+        return checksums

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, get_first_line
-from . import readers
-from .readers import Location, Row
-
-RETRY_SECONDS = (1, 4, 15, 60, 120)
+from . import hub, readers
+from .readers import Location, MeasuredRow, Row
 
 
 class InvalidRowError(UserError):
@@ -33,8 +31,8 @@ class Shard:
     stamp: str = ""  # Changes whenever the content may have changed. Empty if there is no cheap check.
     byte_count: int = 0  # 0 if the size is unknown.
 
-    def read_rows(self, part: range | None = None) -> Iterator[Row]:
-        """Read the whole shard, or one of the parts that `split_into_parts` returns."""
+    def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
+        """Read the whole shard, or one of the parts that `split_into_parts` returns. An unknown fraction is 0."""
         raise NotImplementedError
 
     def split_into_parts(self, part_bytes: int) -> list[tuple[range, int]]:
@@ -56,10 +54,8 @@ class FileShard(Shard):
         self.path, self.column, self.is_verbatim = path, column, is_verbatim
         self.name, self.stamp, self.byte_count = path.name, get_stamp(path), path.stat().st_size
 
-    def read_rows(self, part: range | None = None) -> Iterator[Row]:
-        if part is None:
-            return readers.read_file(self.path, self.column, self.is_verbatim)
-        return readers.read_part(self.path, self.column, part)
+    def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
+        return readers.read_measured_file(self.path, self.column, self.is_verbatim, part)
 
     def split_into_parts(self, part_bytes: int) -> list[tuple[range, int]]:
         return [] if self.is_verbatim else readers.split_file(self.path, part_bytes)
@@ -78,11 +74,13 @@ class SavedDatasetShard(Shard):
         self.stamp = " ".join(map(get_stamp, sorted(directory.rglob("*.arrow"))))
         self.byte_count = dataset.data.nbytes
 
-    def read_rows(self, part: range | None = None) -> Iterator[Row]:
+    def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
         part = part or range(len(self.dataset))
         rows = self.dataset.select(part) if part else ()
         with readers.name_errors(self.directory):
-            yield from readers.parse_rows(((f"row {index + 1}", row) for index, row in zip(part, rows)), self.column)
+            for read_count, row in enumerate(rows, 1):
+                parsed_rows = readers.parse_rows([(f"row {part.start + read_count}", row)], self.column)
+                yield from ((read_count / len(part), parsed_row) for parsed_row in parsed_rows)
 
     def split_into_parts(self, part_bytes: int) -> list[tuple[range, int]]:
         row_count = len(self.dataset)
@@ -101,7 +99,7 @@ class HubShard(Shard):
     def __init__(self, stream: Any, index: int, source: str, column: str | None, commit: str | None) -> None:
         self.stream, self.index, self.source, self.column = stream, index, source, column
         self.name, self.stamp = f"shard {index}", commit or ""
-        self.retry_seconds = RETRY_SECONDS
+        self.retry_seconds = hub.RETRY_SECONDS
 
     def _stream_rows(self, skipped_count: int) -> Iterator[tuple[int, Any]]:
         """Yield (row number, raw row), counting from 1. A failed read is retried from the same row."""
@@ -113,7 +111,8 @@ class HubShard(Shard):
                     yield skipped_count, row
                 return
             except Exception as error:  # datasets propagates the errors of several HTTP and file libraries.
-                is_bad_input = not self.index and not skipped_count  # No row of the dataset has been read yet.
+                is_first_row = not self.index and not skipped_count
+                is_bad_input = is_first_row and not hub.is_transient(error)
                 if is_bad_input or failure_count == len(self.retry_seconds):
                     raise UserError(f"could not read {self.source}: {get_first_line(error)}") from error
                 time.sleep(self.retry_seconds[failure_count])
@@ -126,8 +125,8 @@ class HubShard(Shard):
                 documents = list(readers.parse_rows([(f"row {row_number}", row)], self.column))
             yield row_number, documents
 
-    def read_rows(self, part: range | None = None) -> Iterator[Row]:
-        return (row for _, rows in self.read_numbered_rows(0) for row in rows)
+    def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
+        return ((0.0, row) for _, rows in self.read_numbered_rows(0) for row in rows)
 
     def describe_location(self, location: Location) -> str:
         return readers.describe_location(f"{self.source}, {self.name}", location)
@@ -161,7 +160,8 @@ def _read_stdlib() -> Iterator[Any]:
     directory = Path(sysconfig.get_path("stdlib"))
     packages = "asyncio", "email", "http", "importlib", "json", "logging", "multiprocessing", "unittest", "urllib"
     paths = [*directory.glob("[a-z]*.py"), *(path for name in packages for path in directory.glob(f"{name}/*.py"))]
-    return (document for path in sorted(paths) for _, document in readers.read_file(path, None, is_verbatim=True))
+    for path in sorted(paths):
+        yield from (document for _, (_, document) in readers.read_measured_file(path, None, True, None))
 
 
 BUILTIN_READERS: dict[str, Callable[[], Iterator[str]]] = {
@@ -180,5 +180,5 @@ class BuiltinShard(Shard):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def read_rows(self, part: range | None = None) -> Iterator[Row]:
-        return (("", document) for document in BUILTIN_READERS[self.name]())
+    def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
+        return ((0.0, ("", document)) for document in BUILTIN_READERS[self.name]())

@@ -1,5 +1,6 @@
 """The infinite stream of training passages, and the sample of held-out passages."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from .corpus import HELD_OUT_MODULUS, Corpus, compute_digest, is_held_out_digest
+from .corpus import HELD_OUT_MODULUS, Corpus, HeldOutSplit, compute_digest
 from .documents import CHARS_PER_TOKEN, Document, count_characters
 from .history import ScanHistory
 from .interleaving import LaneOffset, ShardInterleaver
+from .lanes import get_sampler_type, should_use_lanes
 from .passages import split_document
-from .sampling import PRIORITY_RANGE, CorpusSampler, Passage, ScanWindow, SelectPassages, hash_integers
+from .sampling import PRIORITY_RANGE, Passage, ScanWindow, SelectPassages, WindowSampler, hash_integers
 
 HELD_OUT_SEED = 0  # Every command and every run reads the same held-out sample.
 # A held-out document above both limits is subsampled. Otherwise it would be overrepresented tenfold.
@@ -26,11 +28,12 @@ class TextPosition(NamedTuple):
     seed: int
     cursor: int = 0
     offsets: tuple[LaneOffset, ...] = ()  # For a streamed dataset: the start of the passage's pool.
+    uses_lanes: bool = False  # Whether `cursor` is in the order of `LaneSampler`. Absent in earlier releases.
 
     @classmethod
     def parse(cls, saved: Sequence[Any]) -> "TextPosition":
-        seed, cursor, offsets = saved
-        return cls(seed, cursor, tuple((shard_count, row_count) for shard_count, row_count in offsets))
+        seed, cursor, offsets, *rest = saved
+        return cls(seed, cursor, tuple((shard_count, row_count) for shard_count, row_count in offsets), *rest)
 
     @property
     def epoch(self) -> int:
@@ -43,16 +46,32 @@ class TextChunk(NamedTuple):
     history: ScanHistory | None = None  # Set if it has changed since the previous chunk.
 
 
-def sample_passages(
-    corpus: Corpus, select: SelectPassages, expected_bytes: float, numbers_copies: bool = True
-) -> Iterator[Passage]:
-    """Iterate once over the selected passages, in an order of which any prefix is a sample. See `CorpusSampler`."""
+def create_held_out_sampler(
+    corpus: Corpus,
+    select: SelectPassages,
+    expected_bytes: float = 0,
+    numbers_copies: bool = True,
+    allows_lanes: bool = True,
+) -> WindowSampler:
+    """Return the sampler whose order every command uses for a local corpus. See `WindowSampler` for the arguments."""
+    sampler_type = get_sampler_type(allows_lanes and should_use_lanes(corpus))
+    return sampler_type(corpus, select, HELD_OUT_SEED, expected_bytes, None, numbers_copies)
+
+
+def sample_passages(corpus: Corpus, select: SelectPassages, expected_bytes: float) -> Iterator[Passage]:
+    """Iterate once over the selected passages, in an order of which any prefix is a sample."""
     if corpus.is_streamed:
-        return ShardInterleaver(corpus, select, HELD_OUT_SEED, numbers_copies).read_epoch()
-    return CorpusSampler(corpus, select, HELD_OUT_SEED, expected_bytes, None, numbers_copies).read_epoch()
+        return ShardInterleaver(corpus, select, HELD_OUT_SEED).read_epoch()
+    return create_held_out_sampler(corpus, select, expected_bytes).read_epoch()
 
 
-def sample_held_out_passages(corpus: Corpus, select: SelectPassages, expected_tokens: int) -> Iterator[Passage]:
+def sample_held_out_passages(
+    corpus: Corpus,
+    select: SelectPassages,
+    expected_tokens: int,
+    allows_lanes: bool = True,
+    max_empty_windows: float = math.inf,
+) -> Iterator[Passage]:
     """Like `sample_passages`, for a `select` that keeps the held-out documents. Duplicates are yielded once."""
     max_chars = max(MIN_SUBSAMPLED_CHARS, MAX_DOCUMENT_FRACTION * corpus.byte_count)
 
@@ -64,18 +83,23 @@ def sample_held_out_passages(corpus: Corpus, select: SelectPassages, expected_to
         return [passage for index, passage in enumerate(passages) if hash_integers(document_digest, index) < limit]
 
     expected_bytes = expected_tokens * CHARS_PER_TOKEN * HELD_OUT_MODULUS
+    if corpus.is_streamed:
+        passages = ShardInterleaver(corpus, select_subsampled, HELD_OUT_SEED, numbers_copies=False).read_epoch()
+    else:
+        sampler = create_held_out_sampler(corpus, select_subsampled, expected_bytes, False, allows_lanes)
+        passages = sampler.read_epoch(max_empty_windows)
     served_digests: set[int] = set()
-    for passage in sample_passages(corpus, select_subsampled, expected_bytes, numbers_copies=False):
+    for passage in passages:
         if (passage_digest := compute_digest(passage[-1])) not in served_digests:
             served_digests.add(passage_digest)
             yield passage
 
 
-def select_split(context: int, holds_out: bool, is_held_out: bool) -> SelectPassages:
+def select_split(context: int, split: HeldOutSplit, is_held_out: bool) -> SelectPassages:
     """Return a selector of the held-out documents' passages if `is_held_out`, and otherwise of the training ones."""
 
     def select(shard_index: int, document: Document, document_digest: int) -> Sequence[Document]:
-        is_selected = (holds_out and is_held_out_digest(document_digest)) == is_held_out
+        is_selected = split.contains(document_digest) == is_held_out
         return split_document(document, context) if is_selected else ()
 
     return select
@@ -89,8 +113,8 @@ class TextReader:
         spill_directory: The directory for temporary files.
     """
 
-    def __init__(self, corpus: Corpus, context: int, holds_out: bool, spill_directory: Path | None) -> None:
-        self.corpus, self.context, self.holds_out, self.spill_directory = corpus, context, holds_out, spill_directory
+    def __init__(self, corpus: Corpus, context: int, split: HeldOutSplit, spill_directory: Path | None) -> None:
+        self.corpus, self.context, self.split, self.spill_directory = corpus, context, split, spill_directory
         self._stream: Iterator[tuple[Passage, tuple[LaneOffset, ...]]] = iter(())
         self._prefetched: deque[tuple[Passage, tuple[LaneOffset, ...]]] = deque()
         self._prefetched_chars = 0
@@ -98,24 +122,27 @@ class TextReader:
         self._new_history: ScanHistory | None = None
         self._thread = ThreadPoolExecutor(1)  # Reads the next window or pool while the current one is served.
 
+    def set_split(self, split: HeldOutSplit) -> None:
+        self.split = split
+
     def _reset_stream(self, stream: Iterator[tuple[Passage, tuple[LaneOffset, ...]]]) -> None:
         self._stream, self._prefetched, self._prefetched_chars, self._failure = stream, deque(), 0, None
 
     def start_training(self, position: TextPosition, history: ScanHistory, expected_tokens: int) -> None:
         """Start serving training passages from `position`."""
-        select = select_split(self.context, self.holds_out, is_held_out=False)
+        select = select_split(self.context, self.split, is_held_out=False)
         if self.corpus.is_streamed:
             self._reset_stream(self._read_pools(ShardInterleaver(self.corpus, select, position.seed), position))
         else:
-            expected_bytes = expected_tokens * CHARS_PER_TOKEN
-            sampler = CorpusSampler(self.corpus, select, position.seed, expected_bytes, self.spill_directory)
+            expected_bytes, sampler_type = expected_tokens * CHARS_PER_TOKEN, get_sampler_type(position.uses_lanes)
+            sampler = sampler_type(self.corpus, select, position.seed, expected_bytes, self.spill_directory)
             self._reset_stream(self._read_windows(sampler, position.cursor, history))
 
-    def start_held_out(self, expected_tokens: int) -> None:
-        """Start serving held-out passages. There are none unless `holds_out` is true."""
-        select = select_split(self.context, self.holds_out, is_held_out=True)
-        passages = sample_held_out_passages(self.corpus, select, expected_tokens)
-        self._reset_stream((passage, ()) for passage in (passages if self.holds_out else ()))
+    def start_held_out(self, expected_tokens: int, allows_lanes: bool = True) -> None:
+        """Start serving held-out passages. There are none unless the split is enabled."""
+        select = select_split(self.context, self.split, is_held_out=True)
+        passages = sample_held_out_passages(self.corpus, select, expected_tokens, allows_lanes)
+        self._reset_stream((passage, ()) for passage in (passages if self.split.is_enabled else ()))
 
     def _defer_task(self, task: Callable[[], Any], is_needed_soon: bool) -> Callable[[], Any]:
         """Return a function that returns the result of `task`, which starts in the background if `is_needed_soon`."""
@@ -123,11 +150,11 @@ class TextReader:
         return future.result if future else task
 
     def _read_windows(
-        self, sampler: CorpusSampler, start: int, history: ScanHistory
+        self, sampler: WindowSampler, start: int, history: ScanHistory
     ) -> Iterator[tuple[Passage, tuple]]:
         history = history if history.scanned else ScanHistory(range(start, start), Counter())
         get_window: Callable[[], ScanWindow]
-        get_window = partial(sampler.scan_window, sampler.plan_window(start), history.scanned, shows_progress=True)
+        get_window = partial(sampler.scan_window, sampler.plan_window(start), history.scanned)
         last_cursor = start
         while True:
             window = get_window()

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from dictlearn_kernels import GpuTarget
+
 from ..config.parser import FIELDS, ConfigSource, parse_config, parse_settings
 from ..config.schema import CPU_BATCH_SIZE, CPU_BUFFER_TOKENS, Config
 from ..memory import get_gpu_memory
@@ -76,7 +78,8 @@ def choose_batch_size(config: Config, device: torch.device, fill_tokens: int | N
 
 
 def choose_state_dtype(config: Config, device: torch.device) -> Literal["float32", "bfloat16"]:
-    return "bfloat16" if device.type == "cuda" and config.batch_size >= MIN_BFLOAT16_BATCH_SIZE else "float32"
+    has_bfloat16 = device.type == "cuda" and GpuTarget.from_device(device).has_bfloat16
+    return "bfloat16" if has_bfloat16 and config.batch_size >= MIN_BFLOAT16_BATCH_SIZE else "float32"
 
 
 def choose_reuse(config: Config, inputs: SourceSpec, device: torch.device) -> int:

@@ -8,19 +8,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from dictlearn_kernels import GpuTarget
+
 from ..activations.cache import CacheSource
 from ..activations.model_source import ModelSource
 from ..activations.sources import ActivationSource, Layout
 from ..activations.tensors import HELD_OUT_STRIDE, TensorSource
-from ..config.schema import Config
+from ..config.schema import Config, DataConfig
 from ..dictionary.spec import resolve_hook_points
 from ..distributed import DistributedContext
 from ..errors import UserError
 from ..model import loading
 from ..model.hook_points import HookPointResolver
 from ..model.language_model import LanguageModel
+from ..model.mps import move_if_equivalent
+from ..model.token_origin import verify_token_ids
 from ..storage.files import CACHE_MANIFEST
-from ..text.corpus import open_corpus, resolve_revision
+from ..text.corpus import Corpus, open_corpus, resolve_revision
 
 
 class SourceSpec(NamedTuple):
@@ -39,7 +43,8 @@ class SourceSpec(NamedTuple):
 
 def resolve_dtype(config: Config, device: torch.device) -> torch.dtype:
     """Return the dtype that train.dtype selects on `device`."""
-    is_bfloat16 = config.train.dtype == "bfloat16" or (config.train.dtype == "auto" and device.type == "cuda")
+    has_bfloat16 = device.type == "cuda" and GpuTarget.from_device(device).has_bfloat16
+    is_bfloat16 = config.train.dtype == "bfloat16" or (config.train.dtype == "auto" and has_bfloat16)
     return torch.bfloat16 if is_bfloat16 else torch.float32
 
 
@@ -66,8 +71,25 @@ def _wrap_cache(directory: Path, config: Config, ranks: DistributedContext) -> S
     return SourceSpec(source.layout, lambda *_: source, fill_tokens=max(source.manifest["tokens"]))
 
 
+def _open_training_corpus(data: DataConfig, revision: str | None) -> Corpus:
+    corpus = open_corpus(data.source, data.column, data.subset, data.split, revision)
+    if next(iter(corpus), None) is None:
+        raise UserError(f"data.source {data.source!r} has no text")
+    return corpus
+
+
+def _broadcast_corpus(data: DataConfig, ranks: DistributedContext) -> Corpus:
+    """Pin the revision and list the shards on rank 0, and return the corpus on every rank."""
+    with ranks.synchronize_errors():
+        corpus = _open_training_corpus(data, data.revision) if ranks.is_main_process else None
+    return ranks.broadcast_object(corpus)
+
+
 def _wrap_model(model: LanguageModel | None, config: Config, ranks: DistributedContext) -> SourceSpec:
     options, data = config.model, config.data
+    # These collectives come first, since any later statement may raise on only some ranks. A single process lists the
+    # shards in `open_source`, which a dry run does not call.
+    shared_corpus = _broadcast_corpus(data, ranks) if ranks.world_size > 1 else None
     module: Any = (
         model.module if model else loading.create_meta_module(loading.load_architecture(options.name, options.revision))
     )
@@ -82,20 +104,23 @@ def _wrap_model(model: LanguageModel | None, config: Config, ranks: DistributedC
     width = module.config.get_text_config().hidden_size
     layout = Layout(reads, writes, width, width, context=data.context, dtype=resolve_dtype(config, ranks.device))
 
-    def load_model(name: str, revision: str | None, second: LanguageModel | None = None) -> LanguageModel:
+    def load_model(name: str, revision: str | None, corpus: Corpus, second: LanguageModel | None) -> LanguageModel:
         is_quantized = hasattr(module.config, "quantization_config")  # Its weights are packed for one type of device.
         device = ranks.device if is_quantized else torch.device("cpu")
         loaded = LanguageModel.load(name, revision, options.dtype, device, second)
+        if ranks.is_main_process and second is None:  # Compared models have the same tokenizer.
+            verify_token_ids(corpus, loaded)
         loaded.truncate_blocks(reads + writes, ranks.device)
         return loaded
 
     def open_source(config: Config, stop: Event, spill_directory: Path | None) -> ActivationSource:
-        corpus = open_corpus(data.source, data.column, data.subset, data.split, config.data.revision)
-        if next(iter(corpus), None) is None:
-            raise UserError(f"data.source {data.source!r} has no text")
-        loaded = model or load_model(
-            options.name, options.revision, load_model(options.compare, None) if options.compare else None
-        )
+        corpus = shared_corpus or _open_training_corpus(data, config.data.revision)
+        if model:
+            verify_token_ids(corpus, model)
+        second = load_model(options.compare, None, corpus, None) if options.compare and not model else None
+        loaded = model or load_model(options.name, options.revision, corpus, second)
+        if not model and config.train.device == "auto" and torch.backends.mps.is_available():
+            move_if_equivalent(loaded, reads + writes, data.context, torch.device("mps"))
         return ModelSource(loaded, corpus, layout, config, ranks, stop, spill_directory)
 
     model_count = 1 + reads[-1].model
@@ -103,7 +128,8 @@ def _wrap_model(model: LanguageModel | None, config: Config, ranks: DistributedC
     loaded_count = (
         _count_weights(module) if model else _count_weights(resolver.decoder) - _count_weights(blocks) + run_count
     )
-    settings = {"data.revision": resolve_revision(data.source, data.revision)}
+    commit = shared_corpus.revision if shared_corpus else resolve_revision(data.source, data.revision)
+    settings = {"data.revision": commit or data.revision}
     if model:
         settings |= {"model.name": model.name, "model.dtype": str(module.dtype).removeprefix("torch.")}
     model_bytes = loaded_count * (4 if settings.get("model.dtype", options.dtype) == "float32" else 2) * model_count

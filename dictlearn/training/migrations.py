@@ -64,4 +64,5 @@ def _upgrade_v1_state(state: dict[str, Any], history: dict[str, Any]) -> dict[st
         sizes = [(shard["name"], int(shard["stamp"].split()[0])) for shard in history["shards"]]
         if f"{compute_digest(str(sizes)):08x}" != state["data"]:
             raise UserError("the files of data.source have changed since the run read them")
+    history = {key: value for key, value in history.items() if key != "extra_digests"}  # The run trained on those.
     return state | {"history": history, "steps": None, "warm_from": 0}

@@ -13,7 +13,7 @@ import datasets
 import pytest
 
 from dictlearn import UserError
-from dictlearn.text import shards
+from dictlearn.text import hub, shards
 from dictlearn.text.corpus import Corpus, open_corpus
 from dictlearn.text.passages import chunk_text, wrap_text
 from support import open_mock_hub_corpus
@@ -203,7 +203,7 @@ def test_hub_shard_retries_from_same_row(monkeypatch):
     def read_all(failures):
         return list(Corpus("flaky", [shards.HubShard(FlakyStream(failures), 0, "flaky", None, None)]))
 
-    monkeypatch.setattr(shards, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(hub, "RETRY_SECONDS", (0, 0))
     assert read_all([1, 3, 3]) == ROWS
     with pytest.raises(UserError, match="could not read flaky"):
         read_all([2, 2, 2])

@@ -26,7 +26,7 @@ SORTED_TEXTS = [text.strip() for text in SORTED_TEXTS]
 
 
 def start_reader(corpus, position=None, expected_tokens=1000):
-    reader = TextReader(corpus, 64, corpus.has_held_out_split(), None)
+    reader = TextReader(corpus, 64, corpus.choose_split(), None)
     reader.start_training(position or TextPosition(0), ScanHistory(range(0), Counter()), expected_tokens)
     return reader
 
@@ -45,7 +45,7 @@ def read_training(corpus, count, **options):
 
 
 def read_held_out(corpus, char_count=10**9):
-    reader = TextReader(corpus, 64, corpus.has_held_out_split(), None)
+    reader = TextReader(corpus, 64, corpus.choose_split(), None)
     reader.start_held_out(1000)
     return [passage[-1] for passage in reader.read_chunk(char_count).passages]
 
