@@ -53,7 +53,7 @@ def start_reader(source: Path, token_count: int) -> TextReader:
 
 
 def read_first_chunk(shard: Path, shard_count: int) -> dict[str, Any]:
-    """Start on `shard_count` symbolic links to `shard`. They share the page cache, so a disk's latency is not measured."""
+    """Start on `shard_count` symbolic links to `shard`. They share the page cache, so no disk is timed."""
     with TemporaryDirectory(dir=shard.parent) as directory:
         for index in range(shard_count):
             os.symlink(shard, Path(directory, f"{index:05d}{shard.name}"))

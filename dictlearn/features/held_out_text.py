@@ -17,7 +17,7 @@ from ..model.token_origin import verify_tokenizer_metadata
 from ..model.tokens import TokenizedSequence, TokenizerAdapter
 from ..text.corpus import Corpus, open_corpus
 from ..text.documents import CHARS_PER_TOKEN, Chat, Document, count_feature_tokens
-from ..text.overlap import CorpusOverlap, find_overlap
+from ..text.overlap import CorpusOverlap, find_overlap, is_minor_overlap
 from ..text.passages import split_document, wrap_passage
 from ..text.provenance import TrainingCorpusInfo, is_local, resolve_source, sample_digests
 from ..text.sampling import Passage, is_large
@@ -42,6 +42,7 @@ class SourceText(NamedTuple):
     corpus: Corpus
     overlaps: list[CorpusOverlap]  # With the training corpora that share text with it. If empty, all of it is read.
     includes_trained: bool = False  # Whether documents that are recorded as trained on are read too.
+    excluded_shards: frozenset[int] = frozenset()  # The few shards of training text in a source of other text.
 
     @property
     def is_unchanged(self) -> bool:
@@ -123,6 +124,9 @@ class HeldOutText:
         source = SourceText(corpus, [overlap for _, overlap in pairs])
         if not pairs or (corpus.is_streamed and source.is_unchanged):
             return source
+        shared_shards = set().union(*(overlap.shared_shards for overlap in source.overlaps))
+        if is_minor_overlap(corpus, get_sample(), shared_shards):
+            return SourceText(corpus, [], excluded_shards=frozenset(shared_shards))
         sampled = ((index, digest) for index, digests in get_sample().by_shard.items() for digest in digests)
         scanned = () if corpus.is_streamed else self._sample_source(source, lambda document: [document], 0)
         if any(starmap(source.is_held_out, sampled)) or any(scanned):
@@ -149,7 +153,8 @@ class HeldOutText:
             return split(document) if is_selected else []
 
         def select_any(shard_index: int, document: Document, document_digest: int) -> list[Document]:
-            return [] if document_digest in trained_digests else split(document)
+            is_excluded = shard_index in source.excluded_shards or document_digest in trained_digests
+            return [] if is_excluded else split(document)
 
         trained_digests: set[int] = set()
         if not source.includes_trained:

@@ -4,7 +4,7 @@ A held-out digest alone is no evidence: a tenth of the edited or re-split traini
 known to be held out only if its digest was recorded in training, or if its shard has not changed since.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from .corpus import Corpus, is_held_out_digest
@@ -12,6 +12,7 @@ from .documents import DEFAULT_COLUMNS
 from .provenance import MIN_DOCUMENTS_PER_SHARD, DigestSample, FileIdentity, TrainingCorpusInfo, resolve_source
 
 MIN_SHARED_FRACTION = 0.25  # Of a shard's sampled characters. Unrelated corpora may share some boilerplate.
+MAX_MINOR_FRACTION = 0.05  # Of the bytes of a corpus.
 
 
 class CorpusOverlap(NamedTuple):
@@ -56,6 +57,16 @@ def _find_unchanged_shards(files: list[FileIdentity], sample: DigestSample, trai
         for index, file in enumerate(files)
         if file.byte_count in sizes and _starts_with_digests(sample.by_shard.get(index, {}), digests)
     }
+
+
+def is_minor_overlap(corpus: Corpus, sample: DigestSample, shared_shards: set[int]) -> bool:
+    """Return whether `shared_shards` are a small part of a local `corpus`, as a licence that two repositories have."""
+
+    def is_minor_in(shard_indices: Collection[int]) -> bool:
+        sizes = {index: 1 + corpus.shards[index].byte_count for index in shard_indices}
+        return sum(sizes.get(index, 0) for index in shared_shards) < MAX_MINOR_FRACTION * sum(sizes.values())
+
+    return is_minor_in(range(len(corpus.shards))) and is_minor_in(sample.by_shard)
 
 
 def find_overlap(

@@ -82,6 +82,13 @@ def test_shared_boilerplate_does_not_make_text_a_training_corpus(tiny, tmp_path)
     assert text.name == "test.jsonl" and set(text.sample_documents(1000)) >= set(read_prose()[:50])
 
 
+def test_one_shared_file_is_left_out_of_other_text(tiny, tmp_path):
+    first, second = write_shards(tmp_path / "first", LINES, 20), write_shards(tmp_path / "second", read_prose(), 50)
+    shutil.copy(first / "00000.jsonl", second / "shared.jsonl")
+    text = HeldOutText(second, None, [record_corpus(first)], tiny.tokens, strict=True)
+    assert text.name == "second" and sorted(text.sample_documents(1000)) == sorted(read_prose())
+
+
 def test_released_record_uses_run_history_to_detect_late_edit(tiny, settings, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", LINES)
     dictlearn.train(settings | {"data.source": path, "train.tokens": 256}, tmp_path / "run")

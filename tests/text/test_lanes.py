@@ -31,7 +31,6 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(sampling, "MIXED_BYTES", 1 << 15)
     monkeypatch.setattr(sampling, "MIN_PART_BYTES", 1 << 11)
     monkeypatch.setattr(lanes, "ROUNDS_PER_MIXED_BYTES", 0.5)
-    monkeypatch.setattr(readers, "MEASURED_BLOCK_BYTES", 1 << 11)
 
 
 def generate_document(label, word_count, rng):
@@ -85,7 +84,8 @@ def test_lanes_sample_sorted_uneven_corpus_fairly(tmp_path, small_limits, suffix
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_lanes_serve_each_passage_once_per_epoch_and_resume_exactly(tmp_path, small_limits, suffix):
+def test_lanes_serve_each_passage_once_per_epoch_and_resume_exactly(tmp_path, small_limits, monkeypatch, suffix):
+    monkeypatch.setattr(readers, "MEASURED_BLOCK_BYTES", 1 << 11)  # So that a compressed shard has several blocks.
     corpus, documents = write_uneven_corpus(tmp_path, suffix)
     expected = sorted(text for row in documents if not is_held_out(row) for text in split_document(row, CONTEXT))
     passages = read_passages(start_reader(corpus), 2 * len(expected))
@@ -93,6 +93,23 @@ def test_lanes_serve_each_passage_once_per_epoch_and_resume_exactly(tmp_path, sm
     assert sorted(first_epoch) == sorted(second_epoch) == expected and first_epoch != second_epoch
     for index in [*range(0, len(passages) - 900, 3001), len(expected) - 50]:
         assert read_passages(start_reader(corpus, passages[index][0] + 1), 900) == passages[index + 1 : index + 901]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_first_passages_are_fair_with_default_limits(tmp_path, suffix):
+    """The corpus has 2.4 GB of text in symbolic links, in the proportions of `write_uneven_corpus`."""
+    rng, directory = random.Random(0), tmp_path / "corpus"
+    directory.mkdir()
+    layouts = ("X", 100, 10_000, 100), ("Y", 1000, 500, 100), ("Z", 50, 200, 5000)
+    for label, link_count, row_count, word_count in layouts:
+        shard = tmp_path / f"{label}{suffix}"
+        write_shard(shard, [generate_document(label, word_count, rng) for _ in range(row_count)])
+        for index in range(link_count):
+            os.symlink(shard, directory / f"{label}{index:04d}{suffix}")
+    corpus = open_corpus(str(directory))
+    fractions = compute_label_fractions(read_passages(start_reader(corpus), 3000))
+    assert fractions == pytest.approx([0.5, 0.25, 0.25], abs=0.05)
 
 
 def test_lanes_sample_within_sorted_seekable_shards(tmp_path, small_limits):

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import re
+import time
 from contextlib import closing
 from threading import Event
 
@@ -240,3 +242,15 @@ def test_killed_worker_is_reported(settings):
         for child in set(psutil.Process().children()) - before:
             os.kill(child.pid, 9)
         source.read_chunk(())
+
+
+def test_slow_refill_reports_progress_of_forward_passes(settings, tiny, monkeypatch, capsys):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    monkeypatch.setattr("dictlearn.progress.DELAY_SECONDS", 0.05)
+    monkeypatch.setattr("dictlearn.progress.LOG_INTERVAL_SECONDS", 0.05)
+    with open_source(settings | {"model.batch_size": 4}, tiny) as source:
+        hook = tiny.blocks[0].register_forward_pre_hook(lambda *_: time.sleep(0.2))
+        with hook:
+            source.read_chunk(())
+    stderr = capsys.readouterr().err
+    assert "Scanning text" in stderr and len(set(re.findall(r"Running the model: +(\d+)%", stderr))) > 1
