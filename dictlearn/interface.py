@@ -25,6 +25,7 @@ from .errors import CorruptFileError, UserError
 from .features import activations, interventions, matching
 from .features.activations import Activations, Token
 from .features.collection import DictionaryGroup, LoadOptions, bind_to_model, open_dictionary, open_model
+from .features.generation import generate_texts
 from .features.gradients import Gradients, compute_feature_gradients
 from .features.held_out_text import HeldOutText, TextSources
 from .features.ids import Feature, FeatureLike
@@ -41,8 +42,8 @@ from .features.labels import (
 from .features.matching import Matches
 from .features.record import Record
 from .features.records import Records, collect_records, load_records, locate_records
-from .model.matmul import create_exact_matmul_mode
 from .model.tokens import TokenizedSequence
+from .progress import report_wait
 from .storage.outputs import require_writable
 from .storage.run_directory import ResultFile
 
@@ -210,31 +211,26 @@ class Features:
         """
         return self.model.tokens.get_token_id(token)
 
-    def generate(self, prompt: Prompt, max_new_tokens: int = 40, **options: Any) -> str:
+    def generate(self, prompt: Prompt, max_new_tokens: int = 40, **options: Any) -> str | list[str]:
         """Generate a continuation of `prompt`, with any active intervention applied.
 
         Args:
             prompt: A text, a chat or a list of token ids.
             max_new_tokens: The maximum number of tokens to generate.
-            **options: Keyword arguments for transformers' `generate`. By default, decoding is greedy.
+            **options: Keyword arguments for transformers' `generate`. By default, decoding is greedy. An option that
+                would have no effect, such as `temperature` without `do_sample=True`, raises UserError.
 
         Returns:
-            The generated text, without the prompt.
+            The generated text, without the prompt. If `num_return_sequences` is above 1, a list of that many texts.
         """
-        ids = self.model.pad_inputs([self._tokenize_nonempty(prompt).ids])
-        options = {"do_sample": False, "pad_token_id": self.model.tokens.tokenizer.eos_token_id} | options
-        with create_exact_matmul_mode(ids.device):
-            output = self.model.module.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options
-            )
-        continuation = getattr(output, "sequences", output)[0, ids.shape[1] :]
-        return self.model.tokens.decode(continuation.tolist(), continuing=True).text
+        texts = generate_texts(self.model, self._tokenize_nonempty(prompt).ids, max_new_tokens, options)
+        return texts if len(texts) > 1 else texts[0]
 
     # Interventions and attribution
 
     def intervene(
         self,
-        ablate: Iterable[FeatureLike] = (),
+        ablate: FeatureLike | Iterable[FeatureLike] = (),
         steer: Mapping[Any, float] | None = None,
         clamp: Mapping[Any, float] | None = None,
         *,
@@ -257,7 +253,7 @@ class Features:
         return interventions.InterventionContext(self.model, self.dictionary, edits, at, on)
 
     def ablate(
-        self, features: Iterable[FeatureLike], on: Indices | None = None, *, at: Indices | None = None
+        self, features: FeatureLike | Iterable[FeatureLike], on: Indices | None = None, *, at: Indices | None = None
     ) -> AbstractContextManager[None]:
         """Return a context manager that subtracts the contribution of `features`. See `intervene`.
 
@@ -310,7 +306,9 @@ class Features:
             raise UserError(f"position {position} is out of range for a prompt of {len(sequence.ids)} tokens")
         objective = target if callable(target) else itemgetter(self.model.tokens.get_token_id(target))
         acts = self._encode_sequences([sequence])
-        return compute_feature_gradients(self.model, self.dictionary, acts, position % len(sequence.ids), objective)
+        position %= len(sequence.ids)
+        with report_wait("Computing gradients"):
+            return compute_feature_gradients(self.model, self.dictionary, acts, position, objective)
 
     def attribute(self, prompt: Prompt, nodes: int | None = GRAPH_NODES, target: TargetSpec = None) -> Graph:
         """Compute the attribution graph of `prompt`.

@@ -11,6 +11,7 @@ from tqdm import tqdm
 DELAY_SECONDS = 3.0  # An operation that ends sooner prints nothing.
 TERMINAL_INTERVAL_SECONDS = 1.0
 LOG_INTERVAL_SECONDS = 5.0
+BACKGROUND_THREAD_PREFIX = "dictlearn-background"  # A thread with this name prefix shows no progress.
 
 
 class ProgressBar(tqdm):
@@ -29,7 +30,7 @@ class ProgressBar(tqdm):
     def __init__(self, description: str, iterable: Iterable[Any] | None = None, **options: Any):
         self._is_terminal = sys.stderr.isatty()
         self._is_closed = threading.Event()
-        if os.environ.get("RANK", "0") != "0":
+        if os.environ.get("RANK", "0") != "0" or threading.current_thread().name.startswith(BACKGROUND_THREAD_PREFIX):
             options["disable"] = True
         interval = TERMINAL_INTERVAL_SECONDS if self._is_terminal else LOG_INTERVAL_SECONDS
         defaults = {"leave": False, "smoothing": 0, "miniters": 1, "mininterval": 0}

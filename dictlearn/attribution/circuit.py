@@ -11,6 +11,8 @@ import numpy as np
 from scipy import stats
 
 from ..errors import UserError
+from ..progress import ProgressBar
+from ..storage.fingerprints import is_same_dictionary
 from .graph import Graph
 from .graph_data import GraphData
 from .group_effects import ablate_group
@@ -70,7 +72,7 @@ class _CircuitSamples:
         for name, members in graph.groups.items():
             if all(node.feature for node in members):
                 result = ablate_group(cast(Graph, graph), name)
-                control_effect = float(result.control_effects.mean())
+                control_effect = float(result.control_effects.mean()) if len(result.control_effects) else np.nan
                 self.groups[name]["effect"].append(result.effect)
                 self.groups[name]["control_effect"].append(control_effect)
                 self.groups[name]["excess_effect"].append(result.effect - control_effect)
@@ -106,18 +108,20 @@ def merge_graphs(graphs: Iterable[GraphData], *, ablate: bool = False) -> Circui
 
     Args:
         graphs: Graphs of one dictionary, and of distinct prompts. A generator needs the memory of only one at a time.
-        ablate: Whether to call `ablate_group` on each group of features in each graph.
+        ablate: Whether to call `ablate_group` on each group of features in each graph. `control_effect` and
+            `excess_effect` are NaN for a group that has no matched control in one of the graphs.
 
     Returns:
         The tables `groups`, `edges` and `members`, with 95% confidence intervals over the prompts.
     """
-    samples, fingerprints, prompts = _CircuitSamples(), set(), set()
-    for index, graph in enumerate(graphs if isinstance(graphs, Iterable) else [graphs]):
+    samples, fingerprints, prompts = _CircuitSamples(), set[str](), set()
+    is_iterable = isinstance(graphs, Iterable) and not isinstance(graphs, str)
+    for index, graph in enumerate(ProgressBar("Merging graphs", graphs if is_iterable else [graphs], unit="graph")):
         if not isinstance(graph, GraphData):
             raise UserError(f"graphs[{index}] is a {type(graph).__name__}; expected a graph")
         fingerprints.add(graph.fingerprint)
         prompts.add(tuple(graph.prompt.ids))
-        if len(fingerprints) > 1:
+        if not all(is_same_dictionary(graph.fingerprint, other) for other in fingerprints):
             raise UserError(f"graphs[{index}] is of another dictionary than graphs[0]; expected one dictionary")
         if len(prompts) <= index:
             raise UserError(f"graphs[{index}] repeats an earlier prompt; the intervals require distinct prompts")

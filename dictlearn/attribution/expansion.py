@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..model.verification import require_close
+from ..progress import ProgressBar
 from .frozen import TOLERANCE
 from .memory import require_memory
 from .replacement import LinearTargets, ReplacementModel
@@ -105,9 +105,9 @@ def expand_features(
     is_pending = sources.kind == FEATURE
     node_count = min(int(is_pending.sum()), len(is_pending) if node_count is None else node_count)
     _require_edge_memory(replacement, targets, node_count)
-    outputs = _compute_batch(replacement, len(replacement.layers), torch.empty(0), targets)
     batches: list[EdgeBatch] = []
-    with tqdm(total=node_count, desc="attributing", unit="node", delay=2, leave=False) as progress:
+    with ProgressBar("Attributing", total=node_count, unit="node") as progress:
+        outputs = _compute_batch(replacement, len(replacement.layers), torch.empty(0), targets)
         for round_index in range(ROUND_COUNT):
             influence = compute_influence(outputs, weights, batches, len(is_pending))
             count = (round_index + 1) * node_count // ROUND_COUNT - round_index * node_count // ROUND_COUNT

@@ -15,6 +15,7 @@ from ..errors import UserError
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence
 from ..model.verification import require_close, require_plain_weights
+from ..progress import ProgressBar, report_wait
 from .expansion import expand_features, split_target_batches
 from .frozen import TOLERANCE
 from .graph_data import GraphData, NodeSpec
@@ -58,7 +59,7 @@ class Graph(GraphData):
         """Build the replacement model and the outputs' targets. Return the outputs and their weights."""
         require_plain_weights(model, model.module)
         self.model = model
-        with self.use_model():
+        with report_wait("Building the replacement model"), self.use_model():
             self.replacement = ReplacementModel(model, dictionary, self.prompt.ids)
             outputs, self._output_targets, weights = resolve_outputs(self.replacement, self.target)
         return outputs, weights
@@ -66,9 +67,10 @@ class Graph(GraphData):
     @classmethod
     def attach(cls, data: GraphData, model: LanguageModel, dictionary: Dictionary) -> Graph:
         """Return `data` with its model and dictionary. This runs the model once, and computes no edges."""
-        data.require_fingerprint(dictionary.compute_fingerprint())
+        data.require_fingerprint(fingerprint := dictionary.compute_fingerprint())
         graph = cls.__new__(cls)
         GraphData.__init__(graph, **{field.name: getattr(data, field.name) for field in fields(GraphData)})
+        graph.fingerprint = fingerprint  # It replaces a legacy fingerprint.
         outputs, _ = graph._freeze_model(model, dictionary)
 
         rows = [(KIND_NAMES.index(node.kind), *node[1:]) for node in data.nodes[len(data.outputs) :]]
@@ -86,6 +88,10 @@ class Graph(GraphData):
                 f"{data.model_name}, in the same dtype"
             )
         return graph
+
+    def require_unchanged_weights(self) -> None:
+        """Raise UserError if the dictionary was edited after the graph was computed."""
+        self.require_fingerprint(self.replacement.dictionary.compute_fingerprint())
 
     @contextmanager
     def use_model(self) -> Iterator[None]:
@@ -159,7 +165,7 @@ class Graph(GraphData):
     def compute_edge_loadings(self, targets: Tensor, sources: Tensor) -> dict[str, Tensor]:
         """Return each branch's loadings, [edges], for the edges from `sources` to `targets`, indices in `nodes`."""
         parts: dict[str, Tensor] = {}
-        with self.use_model():
+        with self.use_model(), ProgressBar("Computing head loadings", total=len(targets), unit="edge") as progress:
             for rows, batch in self.iterate_targets(targets.unique()):
                 in_batch = torch.isin(targets, rows)
                 indices = torch.searchsorted(rows, targets[in_batch]).to(batch.positions.device)
@@ -169,6 +175,7 @@ class Graph(GraphData):
                 self._verify_loadings(batch_loadings, rows, indices.cpu(), sources[in_batch])
                 for name, part in batch_loadings.items():
                     parts.setdefault(name, torch.zeros(len(targets)))[in_batch] = part
+                progress.update(len(indices))
         return parts
 
     def _verify_loadings(self, loadings: dict[str, Tensor], rows: Tensor, indices: Tensor, sources: Tensor) -> None:
@@ -191,5 +198,5 @@ class Graph(GraphData):
 
     def qk(self, head: str | tuple[int, int], query: int, key: int) -> ScoreAttribution:
         """Attribute the attention score of `head`, such as "L3H2", from position `query` to position `key`."""
-        with self.use_model():
+        with report_wait("Attributing the attention score"), self.use_model():
             return attribute_score(self.replacement, head, query, key)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
@@ -17,8 +19,17 @@ from ..errors import UserError
 from ..features.ids import FeatureLike
 from ..model.tokens import TokenizedSequence
 from ..storage.files import read_json, write_json
+from ..storage.fingerprints import Fingerprint, get_legacy_fingerprint, is_same_dictionary
 from ..storage.tensor_files import open_tensors, read_verified_tensor, write_tensors
-from .groups import Families, Groups, group_by_family, parse_groups, serialize_groups
+from .groups import (
+    FINGERPRINT_KEY,
+    Families,
+    Groups,
+    get_saved_fingerprint,
+    group_by_family,
+    parse_groups,
+    serialize_groups,
+)
 from .nodes import Node
 from .outputs import Output, TargetSpec
 from .pruning import PrunedGraph, prune_graph
@@ -26,12 +37,15 @@ from .pruning import PrunedGraph, prune_graph
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION, METADATA_KEY = 1, "dictlearn_graph"
 NODE_SHARE, EDGE_SHARE = 0.8, 0.98
 TENSOR_FIELDS = "edges", "biases", "unexpanded", "weights", "influence", "activations"
 PLAIN_FIELDS = "model_name", "fingerprint", "target", "active_feature_count", "replacement_score", "completeness_score"
 
 NodeSpec = Node | tuple[int, int, int] | Tensor | int | str
+NodeSelection = NodeSpec | FeatureLike | Iterable[NodeSpec | FeatureLike]
 
 
 @dataclass(eq=False, repr=False)
@@ -70,7 +84,7 @@ class GraphData:
 
     def require_fingerprint(self, fingerprint: str) -> None:
         """Raise UserError unless the graph was computed with the dictionary weights that have `fingerprint`."""
-        if fingerprint != self.fingerprint:
+        if not is_same_dictionary(fingerprint, self.fingerprint):
             raise UserError(
                 f"the graph is of another dictionary: its fingerprint is {self.fingerprint}, expected {fingerprint}"
             )
@@ -104,13 +118,13 @@ class GraphData:
         return table.sort_values("influence", ascending=False, ignore_index=True)
 
     def pruned(
-        self, node_share: float = NODE_SHARE, edge_share: float = EDGE_SHARE, keep: Iterable[Node] = ()
+        self, node_share: float = NODE_SHARE, edge_share: float = EDGE_SHARE, keep: NodeSelection = ()
     ) -> PrunedGraph:
         """Keep the nodes with `node_share` of node influence, then the edges with `edge_share` of edge influence.
 
-        The outputs, the token embeddings and the nodes in `keep` are never pruned.
+        The outputs, the token embeddings and the nodes in `keep`, given as for `set_group`, are never pruned.
         """
-        kept = set(keep)
+        kept = set(self._select_nodes(keep))
         is_fixed = torch.tensor([node.kind in ("output", "embedding") or node in kept for node in self.nodes])
         return prune_graph(self.edges, self.influence, self.weights, is_fixed, node_share, edge_share)
 
@@ -153,6 +167,13 @@ class GraphData:
         matches = [node for node in self.nodes if str(node.feature) == name] if isinstance(name, str) else []
         return [node for node in matches if node.feature] or [self.nodes[self.get_node_index(cast(Any, selector))]]
 
+    def _select_nodes(self, selection: Any) -> list[Node]:
+        """Return the distinct nodes of one selector of `_find_nodes`, or of an iterable of selectors."""
+        is_single = isinstance(selection, tuple) and any(isinstance(item, Integral) for item in selection)
+        if is_single or isinstance(selection, str) or not isinstance(selection, Iterable):
+            selection = [selection]
+        return [*dict.fromkeys(node for selector in selection for node in self._find_nodes(selector))]
+
     # Groups
 
     @property
@@ -169,7 +190,7 @@ class GraphData:
             raise UserError(f"this graph has no group {name!r}; its groups are {[*groups]}")
         return groups[name]
 
-    def set_group(self, name: str, nodes: Iterable[NodeSpec | FeatureLike]) -> None:
+    def set_group(self, name: str, nodes: NodeSelection) -> None:
         """Create or replace a group. Its members leave their previous groups.
 
         Args:
@@ -179,10 +200,7 @@ class GraphData:
         """
         if not isinstance(name, str) or not name.strip():
             raise UserError(f"name is {name!r}; expected a non-empty string")
-        is_single = isinstance(nodes, tuple) and any(isinstance(item, int) for item in nodes)
-        if is_single or isinstance(nodes, str) or not isinstance(nodes, Iterable):
-            nodes = [cast(Any, nodes)]
-        members = dict.fromkeys(node for selector in nodes for node in self._find_nodes(selector))
+        members = dict.fromkeys(self._select_nodes(nodes))
         if not members:
             raise UserError(f"nodes is empty for the group {name!r}; to delete a group, call remove_group")
         groups = {key: tuple(node for node in group if node not in members) for key, group in self.groups.items()}
@@ -195,12 +213,23 @@ class GraphData:
 
     def save_groups(self, path: str | Path) -> None:
         """Write the groups and the pinned nodes to the JSON file `path`, which the graph page can load."""
-        write_json(Path(path).expanduser(), serialize_groups(self.groups, self.pinned, self.node_ids))
+        groups = serialize_groups(self.groups, self.pinned, self.node_ids)
+        write_json(Path(path).expanduser(), {**groups, FINGERPRINT_KEY: self.fingerprint})
 
     def load_groups(self, path: str | Path) -> None:
-        """Replace the groups and the pinned nodes with those in `path`: a groups file or a graph.json."""
-        path = _require_file(path)
-        self._set_serialized_groups(read_json(path), path)
+        """Replace the groups and the pinned nodes with those in `path`: a groups file or a graph.json.
+
+        A file of another dictionary raises UserError. One that names no dictionary is loaded with a warning.
+        """
+        data = read_json(path := _require_file(path))
+        saved = get_saved_fingerprint(data)
+        if saved is not None and not is_same_dictionary(saved, self.fingerprint):
+            raise UserError(
+                f"{path} has the groups of another dictionary: its fingerprint is {saved}, expected {self.fingerprint}"
+            )
+        self._set_serialized_groups(data, path)
+        if saved is None:
+            logger.warning("%s has no %s, so its groups may be of another dictionary.", path, FINGERPRINT_KEY)
 
     def _set_serialized_groups(self, data: Any, path: Path) -> None:
         nodes_by_id = {node_id: node for node, node_id in self.node_ids.items()}
@@ -215,6 +244,7 @@ class GraphData:
                 raise UserError(f"{path} exists and is not a readable graph file; choose another path") from None
         header = {name: getattr(self, name) for name in (*PLAIN_FIELDS, "prompt", "outputs", "nodes")}
         header |= {"format_version": FORMAT_VERSION, **serialize_groups(self.groups, self.pinned, self.node_ids)}
+        header["legacy_fingerprint"] = get_legacy_fingerprint(self.fingerprint)
         metadata = {METADATA_KEY: json.dumps(header, default=lambda value: value.tolist())}
         write_tensors(path, {name: getattr(self, name) for name in TENSOR_FIELDS}, metadata)
 
@@ -242,6 +272,7 @@ def load_graph(path: str | Path) -> GraphData:
         path: A file that `Graph.save` wrote.
     """
     header = _read_header(path := Path(path).expanduser())
+    header["fingerprint"] = Fingerprint(header["fingerprint"], header.get("legacy_fingerprint"))
     with open_tensors(path) as file:
         tensors: dict[str, Any] = {name: read_verified_tensor(file, name) for name in TENSOR_FIELDS}
         graph = GraphData(

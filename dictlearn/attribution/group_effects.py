@@ -9,7 +9,8 @@ import torch
 
 from ..errors import UserError
 from ..features.ids import Feature
-from .ablation import PositionActivations, measure_intervention, sample_controls
+from ..progress import ProgressBar
+from .ablation import PositionActivations, find_control_candidates, measure_intervention, sample_control_group
 from .graph import Graph
 from .nodes import Node, build_nodes
 
@@ -22,7 +23,7 @@ class GroupEffect(NamedTuple):
     group: str
     baseline: float  # The first output's value in the unmodified model. For a token, its logit minus the mean logit.
     effect: float  # The change in that value.
-    control_effects: np.ndarray  # [controls]: the change when other features take the members' role.
+    control_effects: np.ndarray  # [controls]: the change under each distinct matched control group. It may be empty.
     probabilities: tuple[float, float] | None  # The output token's, before and after. None for a feature output.
     group_effects: dict[str, float]  # The change in the summed values of each other group's features.
     group_control_effects: dict[str, np.ndarray]  # [controls] each.
@@ -30,10 +31,15 @@ class GroupEffect(NamedTuple):
     def __repr__(self) -> str:
         controls = self.control_effects
         probabilities = "; probability {:.3g} to {:.3g}".format(*self.probabilities) if self.probabilities else ""
+        comparison = "no matched control, so the effect may not be specific to the group"
+        if len(controls):
+            comparison = (
+                f"{len(controls)} control{'s' * (len(controls) > 1)}: mean {controls.mean():+.3g}, "
+                f"range {controls.min():+.3g} to {controls.max():+.3g}"
+            )
         return (
             f"GroupEffect({self.group!r} changes the output by {self.effect:+.3g} from {self.baseline:.3g}"
-            f"{probabilities}; {len(controls)} controls: mean {controls.mean():+.3g}, "
-            f"range {controls.min():+.3g} to {controls.max():+.3g})"
+            f"{probabilities}; {comparison})"
         )
 
 
@@ -47,6 +53,7 @@ def _require_model(graph: object) -> None:
             f"an intervention needs a graph with its model, got a {type(graph).__name__}; "
             "use features.attribute or features.load_graph"
         )
+    graph.require_unchanged_weights()
 
 
 def _get_feature_members(graph: Graph, name: str) -> Sequence[Node]:
@@ -56,26 +63,28 @@ def _get_feature_members(graph: Graph, name: str) -> Sequence[Node]:
     return members
 
 
-def _sample_control_group(
-    graph: Graph, members: Sequence[Node], excluded: Sequence[Node], rng: np.random.Generator
-) -> list[Node]:
-    """Return a distinct control for each of `members`. None is a node of a feature in `excluded`."""
-    return sample_controls(graph, [*map(graph.get_node_index, members)], rng, set(map(_get_feature, excluded)))
+def _find_candidates(graph: Graph, members: Sequence[Node], excluded: Sequence[Node]) -> list[list[Node]]:
+    """Return the matched controls of each of `members`. No control is a node of a feature in `excluded`."""
+    return find_control_candidates(graph, [*map(graph.get_node_index, members)], set(map(_get_feature, excluded)))
 
 
 def _measure_group(
     graph: Graph,
     name: str,
     activations: PositionActivations,
-    sample_control: Callable[[np.random.Generator], PositionActivations],
+    sample_control: Callable[[np.random.Generator], PositionActivations | None],
     control_count: int,
     seed: int,
 ) -> GroupEffect:
-    """Set `activations` in the real model, then each of `control_count` results of `sample_control`."""
+    """Set `activations` in the real model, then each distinct one of `control_count` results of `sample_control`."""
     if control_count < 1:
         raise UserError(f"control_count is {control_count}; expected at least 1")
     rng = np.random.default_rng(seed)
-    conditions = [activations, *(sample_control(rng) for _ in range(control_count))]
+    controls: list[PositionActivations] = []
+    for _ in range(control_count):
+        if (control := sample_control(rng)) is not None and control not in controls:
+            controls.append(control)
+    conditions = [activations, *controls]
     group_rows = {
         other: indices
         for other, members in graph.groups.items()
@@ -84,7 +93,8 @@ def _measure_group(
     rows = torch.tensor([0, *sorted(row for indices in group_rows.values() for row in indices)])
     changes, token = np.zeros((len(conditions), len(graph.edges))), graph.outputs[0].token
     with graph.use_model():
-        results = [measure_intervention(graph, condition, rows) for condition in conditions]
+        progress = ProgressBar(f"Intervening on {name!r} and its controls", conditions, unit="pass")
+        results = [measure_intervention(graph, condition, rows) for condition in progress]
         baseline = float(graph.values[0])
     changes[:, rows.tolist()] = torch.stack([result.changes for result in results]).numpy()
     totals = {other: changes[:, indices].sum(1) for other, indices in group_rows.items()}
@@ -113,15 +123,18 @@ def ablate_group(graph: Graph, name: str, control_count: int = CONTROL_COUNT, se
     Args:
         graph: A graph from `Features.attribute` or `Features.load_graph`.
         name: A key of `graph.groups`.
-        control_count: The number of control groups. Each replaces every member with another active feature of similar
-            activation: of the same block and position, where there is one.
+        control_count: The number of control groups to sample; repeats are dropped. Each replaces every member with
+            another active feature of the same block and position, within a factor of 3 of its activation. If that is
+            impossible, `control_effects` is empty.
         seed: The seed of the controls.
     """
     _require_model(graph)
     members = _get_feature_members(graph, name)
+    candidates = _find_candidates(graph, members, members)
 
-    def sample_control(rng: np.random.Generator) -> PositionActivations:
-        return _build_ablation(_sample_control_group(graph, members, members, rng))
+    def sample_control(rng: np.random.Generator) -> PositionActivations | None:
+        controls = sample_control_group(candidates, rng)
+        return None if controls is None else _build_ablation(controls)
 
     return _measure_group(graph, name, _build_ablation(members), sample_control, control_count, seed)
 
@@ -174,9 +187,11 @@ def patch_group(
             }
         return patch
 
-    def sample_control(rng: np.random.Generator) -> PositionActivations:
-        excluded = [*members, *source_members]
-        controls = _sample_control_group(graph, members, excluded, rng)
-        return build_patch(controls, _sample_control_group(source, source_members, excluded, rng))
+    excluded = [*members, *source_members]
+    candidates = _find_candidates(graph, members, excluded), _find_candidates(source, source_members, excluded)
+
+    def sample_control(rng: np.random.Generator) -> PositionActivations | None:
+        controls, source_controls = (sample_control_group(nodes, rng) for nodes in candidates)
+        return None if controls is None or source_controls is None else build_patch(controls, source_controls)
 
     return _measure_group(graph, name, build_patch(members, source_members), sample_control, control_count, seed)

@@ -13,6 +13,8 @@ from .nodes import Node
 Families = Mapping[Feature, list[FamilyMembership]]
 Groups = Mapping[str, tuple[Node, ...]]
 
+FINGERPRINT_KEY = "dictionary_fingerprint"  # In a groups file, and in the metadata of a graph.json.
+
 
 def find_membership(prompt: TokenizedSequence, node: Node, families: Families) -> FamilyMembership | None:
     """Return the first membership of `node`'s feature whose family applies at `node`'s token, or None."""
@@ -38,6 +40,12 @@ def serialize_groups(groups: Groups, pinned: Iterable[Node], node_ids: Mapping[N
     member_ids = [node_id for row in rows for node_id in row[1:]]
     pinned_ids = [node_ids[node] for node in pinned if node in node_ids]
     return {"supernodes": [row for row in rows if row[1:]], "pinnedIds": [*dict.fromkeys(member_ids + pinned_ids)]}
+
+
+def get_saved_fingerprint(data: Any) -> str | None:
+    """Return the fingerprint in `data`, a groups file or a graph.json. Other tools and earlier releases store none."""
+    fields = data.get("metadata", data) if isinstance(data, dict) else None
+    return fields.get(FINGERPRINT_KEY) if isinstance(fields, dict) else None
 
 
 def _is_string_list(value: Any) -> bool:

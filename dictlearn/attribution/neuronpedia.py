@@ -7,8 +7,9 @@ from typing import Any
 
 from ..features.ids import Feature
 from ..features.labels import Label, ManualLabel
+from ..storage.fingerprints import get_legacy_fingerprint
 from .graph import Graph
-from .groups import Families, find_membership, group_by_family, serialize_groups
+from .groups import FINGERPRINT_KEY, Families, find_membership, group_by_family, serialize_groups
 from .nodes import Node
 from .pruning import PrunedGraph
 
@@ -104,6 +105,8 @@ def serialize_graph(
         "metadata": {
             "slug": format_slug(graph, pruned),
             "scan": format_model_id(graph.model.name) or graph.model.resolver.config.model_type,
+            FINGERPRINT_KEY: graph.fingerprint,
+            "legacy_fingerprint": get_legacy_fingerprint(graph.fingerprint),
             "transcoder_list": [],
             "prompt_tokens": graph.replacement.model.tokens.get_token_labels(graph.prompt.ids),
             "prompt": graph.prompt.text,

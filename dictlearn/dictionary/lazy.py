@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..memory import get_free_memory
+from .fingerprint import WeightOrigin, hash_vectors
 from .module import MATRIX_NAMES, Dictionary, get_tensor_shapes
 from .serialization import open_weights, read_spec
 
@@ -35,6 +36,11 @@ class LazyDictionary(Dictionary):
         for name in MATRIX_NAMES:
             files.require_shape(name, get_tensor_shapes(spec, spec.features)[name])
         files.read_into(super().state_dict(), self.local_feature_range)
+        if files.is_legacy:
+            self._origin = WeightOrigin(None, None, hash_vectors(spec, self._get_vectors()))
+
+    def _compute_matrix_digest(self) -> int:
+        return self.reader.digest
 
     def get_weight_matrix(self, name: str, index: int, features: Sequence[int] | None = None) -> Tensor:
         device = self.b_enc.device
@@ -62,11 +68,15 @@ class LazyDictionary(Dictionary):
         sizes = get_tensor_shapes(self.spec, self.spec.features)
         matrices = {name: torch.empty(sizes[name], dtype=self.dtype, device=self.b_enc.device) for name in MATRIX_NAMES}
         self.reader.read_into(matrices, self.local_feature_range)
+        reader, is_rounded, origin = self.reader, self.dtype != torch.float32, self._origin
         del self.reader, self._matrix_cache, self._min_free, self.dtype, self.directory
         self.__class__ = Dictionary  # type: ignore[assignment]
         for name, tensor in matrices.items():
             self.register_parameter(name, nn.Parameter(tensor, self.b_enc.requires_grad))
         self._parameters = {name: self._parameters[name] for name in sizes if name in self._parameters}
+        self._record_origin(reader, is_rounded)
+        if origin and self._origin:  # The vectors may have been edited since they were read.
+            self._origin = self._origin._replace(legacy_vector_hash=origin.legacy_vector_hash)
         return self
 
     def __getattr__(self, name: str) -> Any:

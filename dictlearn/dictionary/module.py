@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +15,14 @@ from dictlearn_kernels import DensePattern, KernelDispatcher, LayerConnectivity,
 
 from ..config.schema import DictionaryConfig
 from ..errors import UserError
+from ..progress import ProgressBar
+from ..storage.fingerprints import compute_tensors_digest
 from ..storage.outputs import create_output_directory
-from ..storage.shards import write_shard
+from ..storage.shards import DIGEST_KEY, LEGACY_KEY, ShardedTensorReader, write_shard
 from .activation_functions import ActivationFunction, CandidateActivations, get_activation_type
 from .autograd import DecodeFunction, EncodeFunction, SparseActivations
 from .backend import create_verified_kernels
+from .fingerprint import WeightOrigin, build_fingerprint, hash_vectors
 from .serialization import SHARDED_NAMES, open_weights, write_spec
 from .spec import DictionarySpec
 
@@ -112,6 +114,7 @@ class Dictionary(nn.Module):
             elif name not in exclude:
                 self.register_parameter(name, nn.Parameter(torch.zeros(shape)))
         self._kernels: KernelDispatcher | None = None
+        self._origin: WeightOrigin | None = None
 
     @property
     def layers(self) -> list[int]:
@@ -389,7 +392,8 @@ class Dictionary(nn.Module):
         Norms are in units of each site's `output_scale`, and are 0 at sites that a group does not write to.
         """
         norms = torch.zeros(*self.b_enc.shape, len(self.spec.writes))
-        for index, (group, slot) in enumerate(self.spec.decoder.connections):
+        connections = ProgressBar("Computing decoder norms", self.spec.decoder.connections, unit="matrix")
+        for index, (group, slot) in enumerate(connections):
             norms[group, :, slot] = torch.linalg.vector_norm(self.get_weight_matrix("w_dec", index), dim=-1).cpu()
         return norms
 
@@ -478,16 +482,34 @@ class Dictionary(nn.Module):
         copy.fold_normalization()
         return copy
 
+    def _get_vectors(self) -> dict[str, Tensor]:
+        """Return every tensor except `w_enc` and `w_dec`, which a lazy dictionary would have to load."""
+        return {name: getattr(self, name) for name in get_tensor_shapes(self.spec, 0) if name not in MATRIX_NAMES}
+
+    def _compute_matrix_digest(self) -> int:
+        return compute_tensors_digest({"w_enc": self.w_enc, "w_dec": self.w_dec}, self.local_feature_range.start)
+
+    def _record_origin(self, reader: ShardedTensorReader, is_rounded: bool = False) -> None:
+        """Remember the weights that were just read from `reader`, if their values alone do not identify them."""
+        self._origin = None
+        if reader.is_legacy or is_rounded:
+            digest = self._compute_matrix_digest()
+            vector_hash = hash_vectors(self.spec, self._get_vectors()) if reader.is_legacy else None
+            self._origin = WeightOrigin(digest, reader.digest if is_rounded else digest, vector_hash)
+
     def compute_fingerprint(self) -> str:
-        """Return a 16-digit hex hash of the biases, thresholds and input means. Any training changes it."""
-        digest = hashlib.sha256()
-        for tensor in self.b_enc, self.threshold, self.b_dec, self.input_mean:
-            digest.update(tensor.detach().float().cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        """Return a 32-digit hex hash of every weight, and of the kind, layers and activation function.
+
+        It does not depend on the device, the sharding, or the `dtype` and `lazy` of `dictlearn.load`. A lazy dictionary
+        takes the digest of its matrices from its files. Matrices in memory are hashed on each call, so edits count.
+        """
+        return build_fingerprint(self.spec, self._get_vectors(), self._compute_matrix_digest(), self._origin)
 
     def read_shard(self, directory: Path) -> None:
         """Load this rank's features, in place, from the dictionary saved in `directory`."""
-        open_weights(directory, self.spec).read_into(self.state_dict(), self.local_feature_range)
+        reader = open_weights(directory, self.spec)
+        reader.read_into(self.state_dict(), self.local_feature_range)
+        self._record_origin(reader)
 
     def write_shard(self, directory: Path, weights: Mapping[str, Tensor] | None = None) -> None:
         """Write this rank's weights file. The rank that has feature 0 also writes config.json.
@@ -496,7 +518,13 @@ class Dictionary(nn.Module):
             directory: The dictionary's directory.
             weights: A copy of the state dict to write instead of the current one.
         """
-        write_shard(directory, "weights", weights or self.state_dict(), SHARDED_NAMES, self.local_feature_range)
+        weights = weights or self.state_dict()
+        digest = compute_tensors_digest({name: weights[name] for name in MATRIX_NAMES}, self.local_feature_range.start)
+        metadata = {DIGEST_KEY: f"{digest:016x}"}
+        vectors = {name: tensor for name, tensor in weights.items() if name not in MATRIX_NAMES}
+        if self._origin and self._origin.is_legacy(digest, hash_vectors(self.spec, vectors)):
+            metadata[LEGACY_KEY] = "true"
+        write_shard(directory, "weights", weights, SHARDED_NAMES, self.local_feature_range, metadata)
         if self.local_feature_range.start == 0:
             write_spec(self.spec, directory)
 

@@ -16,6 +16,7 @@ from ..dictionary.module import Dictionary
 from ..dictionary.spec import DictionarySpec
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence
+from ..progress import ProgressBar
 from .encoding import batch_by_length, encode_batch
 from .ids import Feature, FeatureLike
 
@@ -138,7 +139,7 @@ def compute_activations(
         sparse.csr_array((1, spec.group_count * spec.features), dtype=np.float32)
     ]  # row 0, for tokens in no window
     source_rows, masked, next_row = np.zeros(token_count + 1, int), np.ones(token_count + 1, bool), 1
-    for batch in batch_by_length([len(ids) for ids in windows]):
+    for batch in ProgressBar("Encoding text", [*batch_by_length([len(ids) for ids in windows])], unit="batch"):
         encoded = encode_batch(model, {"": dictionary}, [windows[index] for index in batch])
         batch_rows = np.concatenate([rows[index] for index in batch])
         parts.append(encoded.to_csr_matrix())

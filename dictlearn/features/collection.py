@@ -73,10 +73,11 @@ def bind_to_model(dictionary: Dictionary, model: LanguageModel) -> None:
 
 
 def open_collection(
-    paths: Sequence[str | Path], model: Any = None, options: LoadOptions | None = None
+    paths: str | Path | Sequence[str | Path], model: Any = None, options: LoadOptions | None = None
 ) -> DictionaryGroup:
     """Load every dictionary at `paths`, which may be run directories, and the model that they share."""
     options = options or LoadOptions()
+    paths = [paths] if isinstance(paths, str | Path) else paths
     entries = [
         (f"{Path(path).name}/{name}" if len(paths) > 1 else name, directory)
         for path in paths

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from copy import copy
 from functools import partial
+from numbers import Integral
 from operator import index as as_integer
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..errors import UserError
 from ..model.interventions import Intervention
 from ..model.language_model import LanguageModel
 from ..model.sites import HookPoint
-from .ids import Feature, FeatureLike
+from .ids import Feature
 
 
 class FeatureEdit(NamedTuple):
@@ -27,9 +28,15 @@ class FeatureEdit(NamedTuple):
 
 
 def parse_feature_edits(
-    dictionary: Dictionary, ablate: Iterable[FeatureLike], steer: Mapping[Any, float], clamp: Mapping[Any, float]
+    dictionary: Dictionary, ablate: Any, steer: Mapping[Any, float], clamp: Mapping[Any, float]
 ) -> dict[Feature, FeatureEdit]:
-    """Validate `ablate`, `steer` and `clamp`, and merge them into one edit per feature."""
+    """Validate `ablate`, `steer` and `clamp`, and merge them into one edit per feature.
+
+    `ablate` is one feature or an iterable of features.
+    """
+    # A list such as [3, 990] is refused below, since it may be meant as two feature indices.
+    if isinstance(ablate, str) or (isinstance(ablate, tuple) and ablate and isinstance(ablate[0], Integral)):
+        ablate = [ablate]
     for name, amounts in ("steer", steer), ("clamp", clamp):
         if not isinstance(amounts, Mapping):
             raise UserError(f"{name} takes a dict of features and amounts, such as {{(3, 990): 10.0}}; got {amounts!r}")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 from ..storage.files import read_json, write_json
+from ..storage.fingerprints import is_same_dictionary
 from ..storage.run_directory import ResultFile, list_family_files
 from .ids import Feature
 from .rules import Rule
@@ -118,7 +119,7 @@ def _iterate_searches(directory: Path, fingerprint: str) -> Iterator[tuple[dict[
     """Yield each saved search of the weights with `fingerprint`, oldest first, and its members by family."""
     for search in map(read_json, list_family_files(directory)):
         for name, saved_fingerprint in search.get("fingerprints", {}).items():
-            if saved_fingerprint == fingerprint:
+            if is_same_dictionary(saved_fingerprint, fingerprint):
                 yield search, search["dictionaries"][name]
 
 

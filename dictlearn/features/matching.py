@@ -13,6 +13,7 @@ from ..dictionary.module import Dictionary
 from ..errors import UserError
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence
+from ..progress import ProgressBar
 from .encoding import encode_batch
 from .ids import Feature
 from .weights import TopKResult, compute_top_scores
@@ -49,7 +50,7 @@ def _find_nearest_decoders(source: Dictionary, target: Dictionary) -> TopKResult
             writes a site in common with the source layer. A missing candidate has cosine −∞.
     """
     parts = []
-    for group, span in enumerate(source.spec.decoder.spans):
+    for group, span in enumerate(ProgressBar("Comparing decoders", source.spec.decoder.spans, unit="layer")):
         cosines = [np.full((source.spec.features, CANDIDATE_COUNT), -np.inf, np.float32)]
         columns = [np.zeros((source.spec.features, CANDIDATE_COUNT), int)]
         for target_group, target_span in enumerate(target.spec.decoder.spans):
@@ -98,7 +99,7 @@ def match_features(
     source_count, target_count = len(forward.indices), len(backward.indices)
 
     def encode_batches() -> Iterator[sparse.csr_array]:
-        for batch in batches:
+        for batch in ProgressBar("Correlating activations", batches, unit="batch"):
             encoded = encode_batch(model, {"source": source, "target": target}, [sequence.ids for sequence in batch])
             yield encoded.to_csr_matrix()[encoded.keep_mask]
 

@@ -18,6 +18,7 @@ from ..errors import UserError
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence, TokenizerAdapter
 from ..storage.files import commit_atomically, get_temporary_path
+from ..storage.fingerprints import is_same_dictionary
 from ..storage.outputs import lock_file, require_writable
 from ..storage.run_directory import ResultFile
 from ..storage.tensor_files import open_tensors, read_verified_tensor, write_tensors
@@ -200,7 +201,7 @@ def locate_records(dictionary_directory: Path, fingerprint: str) -> ResultFile:
 def load_records(path: Path, model: LanguageModel, dictionary: Dictionary) -> Records:
     """Read a file that `Records.save` wrote. Raise UserError if its fingerprint is not that of `dictionary`."""
     about = _read_metadata(path)
-    if about.dictionary != dictionary.compute_fingerprint():
+    if not is_same_dictionary(about.dictionary, dictionary.compute_fingerprint()):
         raise UserError(f"{path} contains the records of another dictionary, with fingerprint {about.dictionary}")
     with open_tensors(path) as file:
         arrays = {name: read_verified_tensor(file, name).clone().numpy() for name in file.keys()}  # noqa: SIM118

@@ -67,12 +67,18 @@ def _build_script(graph_json: dict[str, Any], details: dict[str, Any]) -> str:
 
 def format_check_summary(check: AblationCheck) -> str:
     """Summarize an ablation check for the page and the terminal."""
+    comparison = "None of them has a matched control, so these effects may not be specific to them."
+    if check.matched_features:
+        comparison = (
+            f"For the {check.matched_features} with a matched control, the correlation is "
+            f"{check.matched_correlation:.2f} (control {check.control_correlation:.2f}) and the output moves by "
+            f"{check.matched_effect:.3f} (control {check.control_effect:.3f})."
+        )
     return (
         f"Ablating the {check.features} strongest features in the real model: their {check.edges:,} direct "
-        f"edges predict the measured changes with correlation {check.correlation:.2f} (control "
-        f"{check.control_correlation:.2f}) and slope {check.slope:.2f}. "
-        f"The first output moves by {check.effect:.3f} on average (control "
-        f"{check.control_effect:.3f}), in step with influence at ρ = {check.rank_correlation:.2f}."
+        f"edges predict the measured changes with correlation {check.correlation:.2f} and slope {check.slope:.2f}. "
+        f"The first output moves by {check.effect:.3f} on average, in step with influence at "
+        f"ρ = {check.rank_correlation:.2f}. {comparison}"
     )
 
 

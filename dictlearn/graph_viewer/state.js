@@ -65,7 +65,8 @@ function groupNodes(name, ids) {
 }
 
 function saveGroups() {
-  saveFile(`${GRAPH.metadata.slug}-groups.json`, JSON.stringify({ supernodes: state.supernodes, pinnedIds: state.pinnedIds }, null, 1), "application/json");
+  const groups = { supernodes: state.supernodes, pinnedIds: state.pinnedIds, dictionary_fingerprint: GRAPH.metadata.dictionary_fingerprint };
+  saveFile(`${GRAPH.metadata.slug}-groups.json`, JSON.stringify(groups, null, 1), "application/json");
 }
 
 // `file` is a groups file or a graph.json. FileReader detects UTF-8 and UTF-16 byte order marks.
@@ -75,6 +76,10 @@ function loadGroups(file) {
     try {
       if (reader.error) throw reader.error;
       const parsed = JSON.parse(reader.result), groups = parsed?.qParams ?? parsed, { pinnedIds, missingIds } = parseGroups(groups);
+      const fingerprint = (parsed.metadata ?? parsed).dictionary_fingerprint, expected = GRAPH.metadata.dictionary_fingerprint;
+      if (fingerprint && fingerprint !== expected && fingerprint !== GRAPH.metadata.legacy_fingerprint) {
+        throw new Error(`it has the groups of another dictionary: its fingerprint is ${fingerprint}, expected ${expected}`);
+      }
       if (missingIds.length && !pinnedIds.length) throw new Error("none of its nodes is in this graph");
       updateState({ supernodes: groups.supernodes, pinnedIds: groups.pinnedIds ?? [] });
     } catch (error) {

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..dictionary.module import Dictionary, get_tensor_shapes
-from ..dictionary.serialization import write_spec
+from ..dictionary.serialization import SHARDED_NAMES, write_spec
 from ..dictionary.spec import DictionarySpec
 from ..errors import CorruptFileError, UserError, get_first_line
 from ..model.fingerprint import ModelFingerprint
@@ -158,7 +158,7 @@ def assemble_dictionary(
         layer = external.layers[layer_index]()
         if group == 0:
             spec = _build_spec(external, layer, [external.blocks[i] for i in layer_indices], model)
-            shard = ShardWriter(directory, "weights", get_tensor_shapes(spec, spec.features))
+            shard = ShardWriter(directory, "weights", get_tensor_shapes(spec, spec.features), SHARDED_NAMES)
         shapes[f"block {external.blocks[layer_index]}"] = {
             "feature count": len(layer.w_enc),
             "input width": layer.w_enc.shape[1],

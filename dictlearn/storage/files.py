@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CorruptFileError, UserError
+from ..progress import report_wait
 
 CACHE_MANIFEST = "activations.json"  # marks a directory as an activation cache
 
@@ -34,7 +35,8 @@ def get_temporary_path(path: Path) -> Path:
 
 def commit_atomically(path: Path) -> None:
     """Flush the file or directory at the temporary path to disk, then rename it to `path`."""
-    sync_tree(get_temporary_path(path))
+    with report_wait(f"Flushing {path.name} to disk"):
+        sync_tree(get_temporary_path(path))
     get_temporary_path(path).replace(path)
     sync_path(path.parent)
 

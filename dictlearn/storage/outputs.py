@@ -104,7 +104,8 @@ def _stage_output(directory: Path, validate: Callable[[], None], is_resumable: b
             if not is_resumable or not any(staging.iterdir()):
                 shutil.rmtree(staging, ignore_errors=True)
             raise
-        sync_tree(staging)
+        with report_wait(f"Flushing {directory.name} to disk"):
+            sync_tree(staging)
         staging.rename(directory / COMPLETE_NAME)
         _move_complete_files(directory)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CorruptFileError, UserError
 from .files import get_temporary_path, read_json
+from .fingerprints import get_legacy_fingerprint, is_same_dictionary
 from .outputs import lock_file
 
 logger = logging.getLogger(__name__)
@@ -124,26 +125,32 @@ class ResultFile(NamedTuple):
         except CorruptFileError:
             return "damaged"
 
+    def _describes_weights(self, path: Path) -> bool:
+        return is_same_dictionary(self._read_hash(path), self.fingerprint)
+
     @property
     def path(self) -> Path:
-        keyed_path = self._get_keyed_path(self.fingerprint)
-        if not keyed_path.exists() and (self.is_current or self._read_hash(self.default_path) == self.fingerprint):
-            return self.default_path
-        return keyed_path
+        keyed_path, legacy = self._get_keyed_path(self.fingerprint), get_legacy_fingerprint(self.fingerprint)
+        if keyed_path.exists():
+            return keyed_path
+        if legacy and self._describes_weights(self._get_keyed_path(legacy)):
+            return self._get_keyed_path(legacy)
+        return self.default_path if self.is_current or self._describes_weights(self.default_path) else keyed_path
 
     def find_saved(self) -> Path | None:
         """Return the path of the saved result, if there is an undamaged one for these weights."""
         stored = self._read_hash(path := self.path)
         if stored == "damaged":
             logger.warning("%s is damaged, and is ignored.", path)
-        return path if stored == self.fingerprint else None
+        return path if is_same_dictionary(stored, self.fingerprint) else None
 
     @contextmanager
     def open_for_writing(self) -> Iterator[Path]:
         """Lock and yield the output path. An existing file that is corrupt or for other weights is renamed first."""
         with lock_file(self.default_path):
-            if (stored := self._read_hash(path := self.path)) not in (None, self.fingerprint):
-                path.replace(self._get_keyed_path(str(stored)))
+            stored = self._read_hash(path := self.path)
+            if stored is not None and not is_same_dictionary(stored, self.fingerprint):
+                path.replace(self._get_keyed_path(stored))
             yield path
 
 

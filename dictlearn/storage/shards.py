@@ -7,30 +7,63 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..errors import CorruptFileError, UserError
-from .tensor_files import DTYPES, TensorFileWriter, translate_corruption_errors, verify_tensor, write_tensors
+from ..progress import ProgressBar
+from .files import read_json, write_json
+from .fingerprints import DIGEST_MODULUS, compute_matrix_digest
+from .tensor_files import (
+    DTYPES,
+    TensorFileWriter,
+    create_byte_progress,
+    translate_corruption_errors,
+    verify_tensor,
+    write_tensors,
+)
+
+DIGEST_KEY = "digest"  # in a weights file's metadata: the hex digest of its sharded matrices
+LEGACY_KEY = "legacy"  # present if the weights are an unchanged copy of a file that had no digest
+MIN_CACHED_DIGEST_BYTES = 1 << 28  # for a smaller file without a digest, computing one takes under a second
 
 
 def write_shard(
-    directory: Path, stem: str, tensors: Mapping[str, Tensor], sharded: Collection[str], features: range
+    directory: Path,
+    stem: str,
+    tensors: Mapping[str, Tensor],
+    sharded: Collection[str],
+    features: range,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the shard of the `sharded` tensors for `features`. Only the first rank writes the replicated tensors."""
     local_tensors = {name: tensor for name, tensor in tensors.items() if name in sharded or features.start == 0}
-    write_tensors(directory / f"{stem}-{features.start:08d}.safetensors", local_tensors, {"start": str(features.start)})
+    path = directory / f"{stem}-{features.start:08d}.safetensors"
+    write_tensors(path, local_tensors, {"start": str(features.start), **(metadata or {})})
 
 
 class ShardWriter(TensorFileWriter):
-    """Writes a single float32 shard that contains all features, one matrix at a time."""
+    """Writes a single float32 shard that contains all features, one matrix at a time, and its digest."""
 
-    def __init__(self, directory: Path, stem: str, shapes: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self, directory: Path, stem: str, shapes: Mapping[str, Sequence[int]], sharded: Collection[str]
+    ) -> None:
         layouts = {name: (shape, torch.float32) for name, shape in shapes.items()}
-        super().__init__(directory / f"{stem}-{0:08d}.safetensors", layouts, {"start": "0"})
+        self.sharded, self.digest = sharded, 0
+        super().__init__(directory / f"{stem}-{0:08d}.safetensors", layouts, {"start": "0", DIGEST_KEY: f"{0:016x}"})
+
+    def write_tensor(
+        self, name: str, tensor: Tensor, index: int | None = None, progress: ProgressBar | None = None
+    ) -> None:
+        super().write_tensor(name, tensor, index, progress)
+        if name in self.sharded and tensor.ndim == 2 and index is not None:
+            self.digest = (self.digest + compute_matrix_digest(name, index, tensor)) % DIGEST_MODULUS
+            self.metadata = {**self.metadata, DIGEST_KEY: f"{self.digest:016x}"}
 
     def write_slice(self, name: str, index: int, value: Tensor) -> None:
         """Validate `value` and write it at `index` in dimension 0 of the tensor `name`. Write each index once."""
@@ -48,6 +81,7 @@ class ShardReader:
     def __init__(self, path: Path, sharded: Collection[str]) -> None:
         self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        self.sharded = sharded
         self.verified: set[tuple[str, int | None]] = set()
         with translate_corruption_errors(path):
             file_size = os.fstat(self.descriptor).st_size
@@ -60,6 +94,28 @@ class ShardReader:
                 raise ValueError(f"the file size of {file_size:,} bytes does not match the safetensors header")
             start = int(self.metadata["start"])
             self.features = range(start, start + self.entries[next(iter(sharded))]["shape"][1])
+
+    @cached_property
+    def digest(self) -> int:
+        """The digest of the sharded matrices. A large file that stores none is read once, and gets a cache file."""
+        if DIGEST_KEY in self.metadata:
+            with translate_corruption_errors(self.path):
+                return int(self.metadata[DIGEST_KEY], 16)
+        status, cache_path = os.fstat(self.descriptor), self.path.with_name(f".{self.path.name}.digest.json")
+        cache_key = [status.st_size, status.st_mtime_ns, status.st_ino, self.metadata]
+        with suppress(OSError, UserError, KeyError, TypeError):
+            if (cached := read_json(cache_path))["key"] == cache_key:
+                return cached["digest"]
+        shapes = {name: self.entries[name]["shape"] for name in self.sharded}
+        matrices = [(name, index) for name, shape in shapes.items() if len(shape) == 3 for index in range(shape[0])]
+        digest = sum(
+            compute_matrix_digest(name, index, self.read_tensor(name, index), self.features.start)
+            for name, index in ProgressBar(f"Hashing {self.path.name}", matrices, unit="matrix")
+        )
+        if status.st_size >= MIN_CACHED_DIGEST_BYTES and self.path.exists():
+            with suppress(OSError):  # The directory may be read-only.
+                write_json(cache_path, {"key": cache_key, "digest": digest % DIGEST_MODULUS})
+        return digest % DIGEST_MODULUS
 
     def require_shape(self, name: str, shape: Sequence[int]) -> None:
         with translate_corruption_errors(self.path):
@@ -112,6 +168,16 @@ class ShardedTensorReader:
                 f"{directory} is damaged: it has {stops[-1]:,} features; config.json specifies {feature_count:,}"
             )
 
+    @property
+    def digest(self) -> int:
+        """The digest of the sharded matrices, which does not depend on how they are sharded."""
+        return sum(file.digest for file in self.files) % DIGEST_MODULUS
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether these weights were first saved without a digest."""
+        return all(DIGEST_KEY not in file.metadata or LEGACY_KEY in file.metadata for file in self.files)
+
     def require_shape(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.sharded:
             self.files[0].require_shape(name, shape)
@@ -122,29 +188,42 @@ class ShardedTensorReader:
     @torch.no_grad()
     def read_into(self, tensors: Mapping[str, Tensor], features: range) -> None:
         """Copy the saved values for `features` into `tensors`, however the files are sharded."""
-        for name, tensor in tensors.items():
-            self.require_shape(name, tensor.shape)
-            if name not in self.sharded:
-                tensor.copy_(self.files[0].read_tensor(name))
+        byte_count = sum(tensor.nbytes for tensor in tensors.values())
+        with create_byte_progress(f"Loading {self.files[0].path.parent.name}", byte_count) as progress:
+            for name, tensor in tensors.items():
+                self.require_shape(name, tensor.shape)
+                for target, values in self._iterate_parts(name, tensor, features):
+                    target.copy_(values)
+                    progress.update(target.nbytes)
+                    del values  # Only one matrix is in memory at a time.
+
+    def _iterate_parts(self, name: str, tensor: Tensor, features: range) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield views that cover `tensor`, each with its saved values."""
+        if name not in self.sharded:
+            yield tensor, self.files[0].read_tensor(name)
+            return
+        for file in self.files:
+            start, stop = max(features.start, file.features.start), min(features.stop, file.features.stop)
+            if start >= stop:
                 continue
-            for file in self.files:
-                start, stop = max(features.start, file.features.start), min(features.stop, file.features.stop)
-                if start >= stop:
-                    continue
-                file_slice = slice(start - file.features.start, stop - file.features.start)
-                target = tensor[:, start - features.start : stop - features.start]
-                if tensor.ndim == 3:
-                    for index, matrix in enumerate(target):
-                        matrix.copy_(file.read_tensor(name, index)[file_slice])
-                else:
-                    target.copy_(file.read_tensor(name)[:, file_slice])
+            file_slice = slice(start - file.features.start, stop - file.features.start)
+            target = tensor[:, start - features.start : stop - features.start]
+            if tensor.ndim == 3:
+                for index, matrix in enumerate(target):
+                    yield matrix, file.read_tensor(name, index)[file_slice]
+            else:
+                yield target, file.read_tensor(name)[:, file_slice]
 
     def verify_checksums(self) -> None:
         """Read every tensor, one matrix at a time, and raise CorruptFileError if any is damaged."""
-        for file in self.files:
-            for name, entry in file.entries.items():
-                for index in range(entry["shape"][0]) if len(entry["shape"]) == 3 else [None]:
-                    file.read_tensor(name, index)
+        parts = [
+            (file, name, index)
+            for file in self.files
+            for name, entry in file.entries.items()
+            for index in (range(entry["shape"][0]) if len(entry["shape"]) == 3 else [None])
+        ]
+        for file, name, index in ProgressBar(f"Verifying {self.files[0].path.parent.name}", parts, unit="tensor"):
+            file.read_tensor(name, index)
 
     def read_matrix(self, name: str, index: int) -> Tensor:
         """Read matrix `index` of the tensor `name`, concatenated over all shards: [features, width]."""

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import CorruptFileError
+from ..progress import ProgressBar
 from .files import get_temporary_path
 
 CHUNK_BYTES = 1 << 26
@@ -29,6 +30,10 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+
+
+def create_byte_progress(description: str, byte_count: int) -> ProgressBar:
+    return ProgressBar(description, total=byte_count, unit="B", unit_scale=True)
 
 
 def _view_bytes(tensor: Tensor) -> np.ndarray:
@@ -69,11 +74,13 @@ class TensorFileWriter:
         checksums = {f"checksum:{name}": json.dumps(sums) for name, sums in self.checksums.items()}
         return json.dumps({"__metadata__": {**self.metadata, **checksums}, **self.entries}).encode()
 
-    def write_tensor(self, name: str, tensor: Tensor, index: int | None = None) -> None:
+    def write_tensor(
+        self, name: str, tensor: Tensor, index: int | None = None, progress: ProgressBar | None = None
+    ) -> None:
         """Write a whole tensor, or its part `index` along dimension 0, from any device. Each is written once."""
         if tensor.ndim == 3 and index is None:
             for matrix_index, matrix in enumerate(tensor):
-                self.write_tensor(name, matrix, matrix_index)
+                self.write_tensor(name, matrix, matrix_index, progress)
             return
         entry, sums = self.entries[name], self.checksums[name]
         slot = (index or 0) if len(entry["shape"]) == 3 else 0
@@ -84,6 +91,8 @@ class TensorFileWriter:
                 chunk = device_chunk.cpu().contiguous()
                 sums[slot] = (sums[slot] + _sum_words(chunk)) % 2**64
                 file.write(_view_bytes(chunk).data)
+                if progress is not None:
+                    progress.update(chunk.nbytes)
 
     def finish(self) -> None:
         """Write the header with the checksums, and rename the temporary file to `path`."""
@@ -96,8 +105,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
     """Write a safetensors file with each tensor's checksum in its metadata. Return the sum of the checksums."""
     layouts = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     writer = TensorFileWriter(path, layouts, metadata or {})
-    for name, tensor in tensors.items():
-        writer.write_tensor(name, tensor)
+    with create_byte_progress(f"Writing {path.name}", sum(tensor.nbytes for tensor in tensors.values())) as progress:
+        for name, tensor in tensors.items():
+            writer.write_tensor(name, tensor, progress=progress)
     writer.finish()
     return sum(map(sum, writer.checksums.values()))
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ..distributed import DistributedContext
-from ..progress import report_wait
+from ..progress import BACKGROUND_THREAD_PREFIX, report_wait
 from ..storage.files import get_temporary_path, read_json, sync_tree, write_json
 from ..storage.run_directory import RunDirectory
 from ..storage.run_manifest import RUN_FORMAT_VERSION
@@ -58,7 +58,7 @@ class CheckpointWriter:
         self.cost_seconds = state_bytes / ASSUMED_BYTES_PER_SECOND  # Training time lost to the latest checkpoint.
         self.started_step = self.saved_step = step  # Steps of the latest started and the latest completed checkpoint.
         self.start_time = time.monotonic()
-        self._executor = ThreadPoolExecutor(1)
+        self._executor = ThreadPoolExecutor(1, BACKGROUND_THREAD_PREFIX)
         self._pending_write: Future | None = None
 
     @property

@@ -12,9 +12,10 @@ from scipy import stats
 import dictlearn
 from dictlearn import UserError
 from dictlearn.attribution import graph_data
-from dictlearn.attribution.ablation import sample_controls
+from dictlearn.attribution.ablation import check_by_ablation, find_control_candidates, sample_control_group
 from dictlearn.cli import main
 from dictlearn.features.labels import FeatureLabel, locate_labels, save_labels
+from dictlearn.graph_viewer.page import format_check_summary
 from support import random_dictionary
 
 PROMPTS = "the value of\nthe", "of the value\nof the value", "the the of value", "value of the of"
@@ -123,19 +124,63 @@ def test_ablate_group_matches_clamping_to_zero(features):
     assert result.group_effects["late"] and dictlearn.ablate_group(graph, "late").group_effects == {"early": 0}
 
     indices, excluded = [*map(graph.get_node_index, members)], {node.feature for node in members}
-    controls = sample_controls(graph, indices, np.random.default_rng(0), excluded)
+    controls = sample_control_group(find_control_candidates(graph, indices, excluded), np.random.default_rng(0))
     assert [node[:3] for node in controls] == [node[:3] for node in members]
     assert not excluded & {node.feature for node in controls}
     expected = measure_logit(features, PROMPTS[0], [(node, 0) for node in controls]) - baseline
     assert result.control_effects[0] == pytest.approx(expected, abs=1e-4)
 
 
-def test_ablate_group_refuses_groups_without_a_valid_control(features):
+def test_ablate_group_refuses_nodes_that_are_not_features(features):
     graph = build_graph(features)
-    for nodes, message in ([graph.nodes[-1]], "only features"), (range(len(graph.features)), "too few features"):
-        graph.set_group("x", nodes)
-        with pytest.raises(UserError, match=message):
-            dictlearn.ablate_group(graph, "x")
+    graph.set_group("x", [graph.nodes[-1]])
+    with pytest.raises(UserError, match="only features"):
+        dictlearn.ablate_group(graph, "x")
+
+
+def test_group_of_most_features_at_a_position_has_no_control(features):
+    graphs = [build_graph(features, prompt) for prompt in PROMPTS[:2]]
+    for graph in graphs:
+        nodes = [node for node in graph.nodes if node[:3] == ("feature", 2, len(graph.prompt.ids) - 1)]
+        graph.set_group("most", nodes[1:])
+    for result in dictlearn.ablate_group(graphs[0], "most"), dictlearn.patch_group(graphs[0], "most", graphs[1]):
+        assert result.effect and not len(result.control_effects) and "no matched control" in repr(result)
+    row = dictlearn.merge_graphs(graphs, ablate=True).groups.loc["most"]
+    assert np.isfinite(row.effect) and row[["control_effect", "excess_effect", "excess_effect_low"]].isna().all()
+
+
+def test_controls_match_layer_position_and_activation(features):
+    graph = build_graph(features)
+    activations = dict(zip(graph.nodes[len(graph.outputs) :], graph.activations.tolist()))
+    for node, activation in activations.items():
+        (candidates,) = find_control_candidates(graph, [graph.get_node_index(node)])
+        expected = {
+            other
+            for other, value in activations.items()
+            if other != node and other[:3] == node[:3] and activation / 3 <= value <= activation * 3
+        }
+        assert set(candidates) == expected
+
+
+def test_sample_control_group_finds_the_only_assignment():
+    for seed in range(10):
+        assert sample_control_group([["a", "b"], ["a"]], np.random.default_rng(seed)) == ["b", "a"]
+    assert sample_control_group([["a"], ["a"], ["b", "c"]], np.random.default_rng(0)) is None
+
+
+def test_ablation_check_of_every_feature_reports_no_control(features):
+    graph = build_graph(features)
+    check = check_by_ablation(graph, len(graph.features))
+    assert check.matched_features == 0 and np.isnan([check.control_effect, check.control_correlation]).all()
+    assert "None of them has a matched control" in format_check_summary(check) and check.effect > 0
+
+
+def test_pruned_keeps_a_single_node_or_node_id(features):
+    graph = build_graph(features)
+    index = min(map(graph.get_node_index, range(len(graph.features))), key=lambda index: graph.influence[index])
+    node = graph.nodes[index]
+    assert index not in graph.pruned(0.3).nodes
+    assert all(index in graph.pruned(0.3, keep=keep).nodes for keep in (node, graph.node_ids[node], [node]))
 
 
 @pytest.mark.parametrize("source_has_group", [True, False])

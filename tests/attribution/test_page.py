@@ -182,19 +182,25 @@ def test_groups_take_only_ticked_pins_and_round_trip_through_python(saved, visit
     page, (ticked_id, other_id) = visit(saved.path), saved.unpinned_ids[:2]
     click_button(page, "Clear pins")
     page.reload()
-    assert json.loads(download_file(page, "Save groups")) == {"supernodes": [], "pinnedIds": []}
+    identity = {"dictionary_fingerprint": saved.graph.fingerprint}
+    assert json.loads(download_file(page, "Save groups")) == {"supernodes": [], "pinnedIds": []} | identity
     for node_id in ticked_id, other_id:
         click_node(page, node_id, modifiers=["Shift"])
     page.locator(f"#pinned [value='{ticked_id}']").check()
     page.get_by_label("Group name").fill("数 mine")
     click_button(page, "Group")
     content = download_file(page, "Save groups")
-    assert json.loads(content) == {"supernodes": [["数 mine", ticked_id]], "pinnedIds": [ticked_id, other_id]}
+    assert (
+        json.loads(content) == {"supernodes": [["数 mine", ticked_id]], "pinnedIds": [ticked_id, other_id]} | identity
+    )
 
     click_button(page, "Reset")
     click_button(page, "Pin the next 3 by influence")
     pinned_ids = saved.json["qParams"]["pinnedIds"] + saved.unpinned_ids[:3]
-    assert json.loads(download_file(page, "Save groups")) == {"supernodes": saved.groups, "pinnedIds": pinned_ids}
+    assert (
+        json.loads(download_file(page, "Save groups"))
+        == {"supernodes": saved.groups, "pinnedIds": pinned_ids} | identity
+    )
 
     (tmp_path / "page.json").write_bytes(content)
     saved.graph.load_groups(tmp_path / "page.json")
@@ -212,6 +218,7 @@ def test_bad_link_or_groups_file_gives_a_message(saved, visit):
     for groups, expected in [
         ([1], '"supernodes" to be a list'),
         ({"supernodes": [["a", node_id], ["b", node_id]]}, f"{node_id} is in more than one group"),
+        ({"supernodes": [["a", node_id]], "dictionary_fingerprint": "0" * 32}, "another dictionary"),
         ({"supernodes": [["a", "9_9_9"]]}, "none of its nodes"),
         ({"supernodes": [["a", "9_9_9", node_id]]}, "1 node that this graph does not have: 9_9_9"),
     ]:

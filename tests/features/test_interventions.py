@@ -215,7 +215,7 @@ def test_steer_skips_attention_sinks_at_every_layer(pythia, kind):
         (lambda f: f.steer({(0, 1): 1}, at=[0]), "Position 0 is masked"),
         (lambda f: f.steer({(0, 1): float("nan")}), "is nan"),
         (lambda f: f.steer([(0, 1)]), "takes a dict"),
-        (lambda f: f.ablate((0, 1)), "not a feature"),
+        (lambda f: f.ablate([0, 1]), "not a feature"),
         (lambda f: f.intervene(ablate=[(0, 1)], steer={(0, 1): 1}), "two different changes"),
     ],
 )
