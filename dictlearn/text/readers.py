@@ -199,12 +199,12 @@ def name_errors(path: object) -> Iterator[None]:
 
 def _measure_rows(rows: Iterable[Row], file: IO[bytes], byte_range: range, block_bytes: int) -> Iterator[MeasuredRow]:
     """Pair each row with the fraction of `byte_range` that `file` has been read to, rounded up to `block_bytes`."""
-    offset, fraction = 0, 0.0
+    offset = byte_range.start + block_bytes
+    tolerance = block_bytes // 128  # zstd reads 3 bytes more than a block, which must not count as another block.
     for row in rows:
-        if (current_offset := file.tell()) > offset:
+        if (current_offset := file.tell() - tolerance) > offset:
             offset = current_offset + -current_offset % block_bytes
-            fraction = min(1.0, (offset - byte_range.start) / len(byte_range))
-        yield fraction, row
+        yield min(1.0, (offset - byte_range.start) / len(byte_range)), row
 
 
 def read_measured_file(path: Path, column: str | None, is_verbatim: bool, part: range | None) -> Iterator[MeasuredRow]:
