@@ -1,4 +1,4 @@
-# Crosscoders of three sizes on a model that recipes/control_model.py makes. See `make control`.
+# A crosscoder on a model that recipes/control_model.py makes. See `make control`.
 model:
   name: runs/control/model-made-for-the-purpose
 data:
@@ -8,7 +8,7 @@ data:
 buffer:
   reuse: 2
 dictionary:
-  features: [64, 256, 1024]
-  target_l0: 40
+  features: [128]
+  target_l0: 24
 train:
   tokens: 1.2M

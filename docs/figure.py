@@ -19,7 +19,7 @@ PANELS = [
         "break_predictor",
         "next word's length less characters remaining",
         CONTROL_PATH,
-        "wcc-256",
+        "wcc-128",
         "a model made for the purpose",
     ),
 ]

@@ -38,10 +38,10 @@ def make_passages():
     return [Passage(text, index % 20) for index, text in enumerate(read_prose())]
 
 
-def generate_control_texts(text_count, word_count, predictable_fraction=0.85):
+def generate_control_texts(text_count, word_count, predictable_fraction=0.85, seed=7):
     """Generate texts in the control model's language. With `predictable_fraction` 0, use its twin's language."""
     language = runpy.run_path(str(ROOT / "recipes/control_model.py"))["Language"](predictable_fraction)
-    rng = np.random.default_rng(7)
+    rng = np.random.default_rng(seed)
     return [language.text(word_count, rng) for _ in range(text_count)]
 
 

@@ -9,46 +9,47 @@ import analysis
 from analysis import feature_families
 from analysis.reports.verdicts import format_headline
 from dictlearn import Features, LanguageModel
-from dictlearn.features.held_out_text import HeldOutText
 from dictlearn.text.corpus import open_corpus
 from dictlearn.toolkit import DEFAULT_WRAP_WIDTHS, wrap_text
 from support import ROOT, generate_control_texts, start_python, wait_for_exit, write_rows
 
 DATA_DIRECTORY, RECIPE_PATH = ROOT / "tests/data", ROOT / "recipes/control_model.py"
 MAIN_FAMILIES = "character_count", "line_width", "boundary", "break_predictor"
+PREDICTABLE_FRACTIONS = {"control": 0.85, "twin": 0.0}
+DICTIONARY = "wcc-128"
+FRESH_SEEDS = range(1000, 1010)  # None of these texts was used to choose the models or the dictionaries.
 
 
-@pytest.fixture(autouse=True)
-def read_documents_in_file_order(monkeypatch):
-    """Keep the discovery and confirmation splits on which the thresholds were calibrated.
-
-    The control model's only boundary feature is marginal and is missed on some other splits; see docs/results.md.
-    """
-    monkeypatch.setattr(HeldOutText, "sample_documents", lambda text, _: iter(text.parts[0][0]))
-
-
-def run_control_study(name, predictable_fraction, tmp_path):
-    text = write_rows(tmp_path / "text.jsonl", generate_control_texts(500, 240, predictable_fraction))
+def run_control_study(name, seed, tmp_path, causal_tokens=None):
+    text = write_rows(tmp_path / "text.jsonl", generate_control_texts(500, 240, PREDICTABLE_FRACTIONS[name], seed))
     model = str(DATA_DIRECTORY / name / "model-made-for-the-purpose")
-    return analysis.find_families(
-        DATA_DIRECTORY / name / "wcc-64", model=model, text=text, only=MAIN_FAMILIES, tokens=120_000, causal_tokens=8000
-    )
+    options = {"only": MAIN_FAMILIES, "tokens": 120_000, "causal_tokens": causal_tokens}
+    return analysis.find_families(DATA_DIRECTORY / name / DICTIONARY, model=model, text=text, **options)
 
 
 def test_find_families_confirms_four_families_in_control_model(tmp_path):
-    study = run_control_study("control", 0.85, tmp_path)
-    assert [study.findings[family].causal["wcc-64"].confirmed for family in MAIN_FAMILIES] == [True] * 4
-    assert study.findings["character_count"].summaries["wcc-64"].coverage >= 0.9
+    study = run_control_study("control", 7, tmp_path, causal_tokens=12_000)
+    assert [study.findings[family].causal[DICTIONARY].confirmed for family in MAIN_FAMILIES] == [True] * 4
+    assert study.findings["character_count"].summaries[DICTIONARY].coverage >= 0.9
 
 
 def test_find_families_finds_no_break_predictor_in_twin_model(tmp_path):
-    study = run_control_study("twin", 0.0, tmp_path)
+    study = run_control_study("twin", 7, tmp_path)
     predictors = study.findings["break_predictor"]
     assert study.members("boundary") and study.members("long_word_suppressor") and not study.members("break_predictor")
     assert predictors.power.enough_text and predictors.power.own_behaviour.edge_shift.value == pytest.approx(
         0, abs=0.05
     )
     assert "not found, though" in format_headline(study, predictors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PREDICTABLE_FRACTIONS)
+@pytest.mark.parametrize("seed", FRESH_SEEDS)
+def test_find_families_finds_expected_families_on_fresh_text(name, seed, tmp_path):
+    study = run_control_study(name, seed, tmp_path)
+    assert [bool(study.members(family)) for family in MAIN_FAMILIES] == [True, True, True, name == "control"]
+    assert name == "control" or study.findings["break_predictor"].power.enough_text
 
 
 def test_python_api_matches_command_output(tmp_path):
