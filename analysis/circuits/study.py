@@ -55,10 +55,8 @@ class Comparison(NamedTuple):
     control: Estimate  # NaN unless at least `MIN_MATCHED_FRACTION` of the prompts have a matched control.
 
     def __str__(self) -> str:
-        control = (
-            "no matched control" if np.isnan(self.control.value) else "control {:.0%} ± {:.0%}".format(*self.control)
-        )
-        return "{:.0%} ± {:.0%} ({})".format(*self.families, control)
+        families, control = (f"{estimate.value:.0%} ± {estimate.error:.0%}" for estimate in self)
+        return f"{families} (no matched control)" if np.isnan(self.control.value) else f"{families} (control {control})"
 
 
 class DiscoveryResult(NamedTuple):

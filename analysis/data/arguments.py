@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 
-def to_tuple(value: Item | Iterable[Item] | None, item_type: Any) -> tuple[Item, ...]:
+def to_tuple(value: Any, item_type: type[Item]) -> tuple[Item, ...]:
     """Return the items of `value`. An instance of `item_type` is one item, even if it is iterable, and None is none."""
     if value is None:
         return ()
