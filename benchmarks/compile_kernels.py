@@ -38,13 +38,18 @@ INDEX_POINTER_TYPES = dict.fromkeys(
         "row_starts_ptr",
         "column_ptr",
         "table_ptr",
-        "column_starts_ptr",
         "matrix_table_ptr",
         "starts_ptr",
         "order_ptr",
     ],
     "i64",
 )
+INT32_POINTERS = "listed_columns_ptr", "listed_starts_ptr", "group_starts_ptr", "column_ptr", "token_ptr", "slots_ptr"
+# ADAM, PER_ELEMENT, TIED_SITES, DOTS and `is_rare`, for an encoder and a decoder: unfused, plain Adam, and row-wise.
+BACKWARD_VARIANTS = [
+    *((adam, adam, 0, dots, False) for adam, dots in product((False, True), repeat=2)),
+    *((True, False, int(dots), dots, is_rare) for dots, is_rare in product((False, True), repeat=2)),
+]
 WIDTHS = (768, 100)  # The first is a multiple of the tile width, and the second is not.
 
 
@@ -76,19 +81,13 @@ def list_configs(arch: int | str) -> Iterator[KernelConfig]:
             yield KernelConfig(
                 title, encode.encode_kernel, {"x_ptr": name, "weight_ptr": name}, constants, target.has_bfloat16
             )
-        for state, (adam, tied), dots in product(state_names, [(False, 0), (True, 0), (True, 1)], (False, True)):
-            pointer_types = {
-                "upstream_ptr": name,
-                "dots_ptr": name,
-                "column_ptr": "i32",
-                "token_ptr": "i32",
-                "weight_ptr": state,
-                "tied_ptr": state,
-            }
-            pointer_types |= {"exp_avg_ptr": state, "exp_avg_sq_ptr": state} if adam else {}
-            flags = {"ADAM": adam, "TIED_SITES": tied, "DOTS": dots}
-            enabled = [key.lower() for key, value in flags.items() if value]
-            constants = {"WIDTH": width, **flags, **backward.get_launch_settings(dtype, width, target)}
+        for state, (adam, per_element, tied, dots, is_rare) in product(state_names, BACKWARD_VARIANTS):
+            pointer_types = dict.fromkeys(INT32_POINTERS, "i32") | {"upstream_ptr": name, "dots_ptr": name}
+            pointer_types |= dict.fromkeys(["weight_ptr", "tied_ptr"] + ["exp_avg_ptr"] * adam, state)
+            pointer_types |= {"exp_avg_sq_ptr": state} if per_element else {}
+            flags = {"ADAM": adam, "PER_ELEMENT": per_element, "TIED_SITES": tied, "DOTS": dots}
+            enabled = [key.lower() for key, value in (flags | {"rare": is_rare}).items() if value]
+            constants = {"WIDTH": width, **flags, **backward.get_launch_settings(dtype, width, target, is_rare)}
             title = " ".join([f"backward {width} {name}, {state} state", *enabled])
             yield KernelConfig(
                 title, backward.backward_kernel, pointer_types, constants, constants["BLOCK_FEATURES"] > 1

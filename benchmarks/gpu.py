@@ -27,6 +27,7 @@ TEST_FILES = (
     "training/test_gpu.py",
     "test_devices.py",
     "kernels/test_rounding.py",
+    "kernels/test_row_update.py",
     "kernels/test_fallback.py",
     "model/test_mps.py",
     "training/test_static_step.py",

@@ -9,7 +9,7 @@ from ..storage.shards import ShardedTensorReader
 from .spec import DictionarySpec
 
 # Version 2 lacks `activation` and the corpus positions. Version 1 also lacks checksums and the model's sketch.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SHARDED_NAMES = ("w_enc", "b_enc", "threshold", "w_dec")  # sharded along dimension 1, the feature dimension
 IMPORT_ADVICE = "convert other libraries' files with `dictlearn import`"
 
