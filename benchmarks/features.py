@@ -87,7 +87,7 @@ def main() -> None:
     last_position = len(features.token_ids(PROMPT)) - 1
     prompts = (f"{index} {PROMPT}" for index in range(10**6))  # unique, to prevent cache hits
 
-    def generate_text() -> str:
+    def generate_text() -> str | list[str]:
         return features.generate(next(prompts), NEW_TOKEN_COUNT, min_new_tokens=NEW_TOKEN_COUNT)
 
     def compute_logits() -> Tensor:

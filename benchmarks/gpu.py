@@ -1,4 +1,4 @@
-"""Run every GPU check and benchmark from a clone, without network access, in under 8 minutes.
+"""Run every GPU check and benchmark from a clone, without network access, in under 14 minutes.
 
 Each part runs in subprocesses with a timeout, so a failure does not stop the others. Output is streamed to --out.
 """
@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -39,23 +40,31 @@ class CommandGroup(NamedTuple):
     commands: list[list[str]]  # arguments of `python -m`; they run concurrently, so a timed part has only one
 
 
-def list_parts(is_rehearsal: bool) -> dict[str, CommandGroup]:
-    """Return the parts by name. Unless `is_rehearsal` is set, their timeouts sum to less than 8 minutes."""
-    step = ["benchmarks.step", "--seconds", "0.01" if is_rehearsal else "0.5", "--shapes"]
+def list_parts(
+    is_rehearsal: bool, peers_python: str = sys.executable, model: str | None = None
+) -> dict[str, CommandGroup]:
+    """Return the parts by name. `model` is the one that the peers' whole runs use; by default it is random."""
+    step = ["benchmarks.step", "--peers", peers_python, "--seconds", "0.01" if is_rehearsal else "0.5", "--shapes"]
     checks = [["pytest", "-q", f"tests/{name}", "-k", GPU_TESTS] for name in TEST_FILES]
+    peers = ["benchmarks.time_to_quality", "--peers", peers_python]
     if is_rehearsal:
+        peers += ["--model", model or "random:tiny", "--text", "builtin:pydoc", "--layers", "0", "--features", "64"]
         return {
+            "peers": CommandGroup(400, [[*peers, "--l0", "4", "--tokens", "8192", "--fractions", "1"]]),
             "checks": CommandGroup(200, [["pytest", "-q", "tests/training/test_gpu.py"], ["benchmarks.two_ranks"]]),
             "runs": CommandGroup(200, [["benchmarks.whole_run", "--cases", "tiny"]]),
-            "autoencoder-step": CommandGroup(
-                200, [[*step, "1,16,64,64,4", "--against", "eager", "saelens", "--no-stages"]]
-            ),
+            "autoencoder-step": CommandGroup(200, [[*step, "1,16,64,64,4", "--against", "eager", "--no-stages"]]),
         }
+    installed_source = str(Path(sysconfig.get_path("purelib"), "**/*.py"))  # Real text that every machine has.
+    peers += ["--model", model or "random:pythia-70m", "--text", installed_source, "--features", "16384", "--l0", "60"]
+    peers += ["--tokens", "20M", "--batch", "4096", "--rate", "2e-3", "--fractions", "0.1", "0.2", "0.4", "1"]
     return {
+        "peers": CommandGroup(300, [peers]),
         "checks": CommandGroup(130, [*checks, ["benchmarks.two_ranks"]]),
         "runs": CommandGroup(130, [["benchmarks.whole_run"]]),
         "autoencoder-step": CommandGroup(80, [[*step, "gpu-tiny", "gpu-layer"]]),
         "crosscoder-step": CommandGroup(120, [[*step, "gpu-small", "gpu-large"]]),
+        "deep-step": CommandGroup(60, [[*step, "gpu-deep", "--kinds", "clt", "--against"]]),
     }
 
 
@@ -93,6 +102,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-benchmark.txt"), help="file to append to")
     parser.add_argument("--parts", nargs="+", choices=list_parts(False), help="default: all")
+    parser.add_argument("--peers", default=sys.executable, metavar="PYTHON", help="the peer libraries' interpreter")
+    parser.add_argument("--model", help="a Hub id or directory for the peers' whole runs; default: a random model")
     parser.add_argument("--rehearse", action="store_true", help="run at tiny sizes, which needs no GPU")
     arguments = parser.parse_args(argv)
     if not torch.cuda.is_available() and not arguments.rehearse:
@@ -102,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with arguments.out.open("a") as report:
         device_name = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
         print(f"# {device_name}, torch {torch.__version__}", file=report, flush=True)
-        for name, part in list_parts(arguments.rehearse).items():
+        for name, part in list_parts(arguments.rehearse, arguments.peers, arguments.model).items():
             if name in (arguments.parts or [name]):
                 print(f"Running {name}; its output goes to {arguments.out}", flush=True)
                 print(f"\n## {name}\n", file=report, flush=True)

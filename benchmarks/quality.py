@@ -138,7 +138,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser("python -m benchmarks.quality", description=__doc__)
     parser.add_argument("cache", help="an activation cache directory, or synthetic")
-    for flag, default in {"layer": 3, "features": 2048, "l0": 32, "tokens": 512_000}.items():
+    for flag, default in {"layer": 3, "features": 2048, "l0": 32, "tokens": 512_000, "batch": 1024}.items():
         parser.add_argument(f"--{flag}", type=parse_positive_int, default=default)
     parser.add_argument("--rates", type=float, nargs="*", default=[1e-3, 3e-3, 1e-2], help="SAELens learning rates")
     parser.add_argument("--recipes", nargs="*", default=RECIPES, choices=RECIPES, help="SAELens recipes")
@@ -147,7 +147,12 @@ def main() -> None:
     keep_freed_memory()
     use_onednn()
     config = dictlearn.load_config(
-        {"data.source": args.cache, "model.layers": args.layer, "train.tokens": args.tokens, "train.device": "cpu"}
+        {
+            "data.source": args.cache,
+            "model.layers": args.layer,
+            "train.tokens": args.tokens,
+            "train.batch_size": args.batch,
+        }
         | {"dictionary": {"kind": "sae", "features": args.features, "target_l0": args.l0}}
     )
     tensors, true_vectors = (

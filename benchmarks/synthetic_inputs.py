@@ -65,3 +65,10 @@ def create_model(shape_name: str, device: torch.device | str) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_random_model(shape_name: str, directory: Path) -> str:
+    """Save a random model and a tokenizer in `directory`, and return its name for model.name."""
+    create_model(shape_name, "cpu").save_pretrained(directory)
+    train_tokenizer().save_pretrained(directory)
+    return str(directory)

@@ -27,6 +27,7 @@ from dictlearn.text.corpus import is_held_out, open_corpus
 from dictlearn.text.passages import split_document
 
 from .peer_runner import CONTEXT, PeerSettings
+from .synthetic_inputs import save_random_model
 
 TOKEN_FRACTIONS = 0.2, 0.25, 0.28, 0.32, 0.4, 0.5, 0.64, 0.8, 1.0, 1.25, 1.6  # of the baseline's tokens
 PLAIN_FLAGS = "--train.optimizer", "adam", "--model.products", "exact", "--buffer.reuse", 1
@@ -71,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.time_to_quality", description=__doc__)
     parser.add_argument("--peers", default=sys.executable, metavar="PYTHON", help="the peer libraries' interpreter")
     parser.add_argument("--rivals", nargs="+", default=["saelens-bf16", "sparsify-bf16"], choices=RIVALS)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="or random:SHAPE, which needs no network")
     parser.add_argument("--text", default="builtin:sotu", help="a corpus, as for data.source")
     parser.add_argument("--layers", type=int, nargs="+", default=[2], help="several make a weakly causal crosscoder")
     for flag, default in {"features": 6144, "l0": 40, "tokens": 512_000, "batch": 1024}.items():
@@ -79,10 +80,12 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=3e-3, help="SAELens's learning rate")
     parser.add_argument("--fractions", type=float, nargs="+", default=TOKEN_FRACTIONS, help="of the rivals' tokens")
     args = parser.parse_args()
-    model = dictlearn.LanguageModel.load(args.model)
     sites = [HookPoint(layer) for layer in args.layers]
     with TemporaryDirectory() as temporary:
         directory, corpus = Path(temporary), Path(temporary, "text.jsonl")
+        if args.model.startswith("random:"):
+            args.model = save_random_model(args.model.removeprefix("random:"), directory / "model")
+        model = dictlearn.LanguageModel.load(args.model)
         held_out = split_text(args.text, corpus, args.tokens)
         sequences = [windows[0].ids for windows in model.tokens.tokenize_passages(held_out, CONTEXT)]
         x = torch.cat(

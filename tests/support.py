@@ -247,14 +247,19 @@ def load_external(source, format, model="some/model", *arguments, **options):
     return dictlearn.load(directory)
 
 
-def run_peer_script(script, *arguments):
-    """Run `script` in the peer libraries' Python environment, which `make peers` builds."""
+def find_peers_python():
+    """Return the interpreter of the peer libraries' environment, which `make peers` builds."""
     import pytest
 
     python = Path(os.environ.get("PEERS_PYTHON", ROOT / ".peers/bin/python"))
     if not python.exists() and not os.environ.get("CI"):
         pytest.skip("needs the peers' environment: make peers")
-    result = subprocess.run([python, script, *map(str, arguments)], capture_output=True, text=True)
+    return python
+
+
+def run_peer_script(script, *arguments):
+    """Run `script` in the peer libraries' environment."""
+    result = subprocess.run([find_peers_python(), script, *map(str, arguments)], capture_output=True, text=True)
     assert not result.returncode, result.stderr[-3000:]
 
 

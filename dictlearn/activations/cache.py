@@ -24,7 +24,8 @@ from .sources import ActivationChunk, ActivationSource, Batch, Layout, compute_c
 
 logger = logging.getLogger(__name__)
 
-# Version 3 records less of its corpus. 2 is always float32, with one held-out file; 1 also lacks checksums and the weight sketch.
+# Version 3 records less of its corpus. 2 is also always float32, with one held-out file, and 1 also lacks checksums
+# and the weight sketch.
 FORMAT_VERSION = 4
 PROGRESS_NAME = "progress.json"  # Exists only in an incomplete cache.
 

@@ -63,7 +63,8 @@ def compute_tensors_digest(tensors: Mapping[str, Tensor], first_row: int = 0) ->
         (name, index, matrix) for name, tensor in tensors.items() for index, matrix in enumerate(tensor.detach())
     ]
     progress = ProgressBar("Hashing weights", matrices, unit="matrix")
-    return sum(compute_matrix_digest(*entry, first_row) for entry in progress) % DIGEST_MODULUS
+    digests = [compute_matrix_digest(name, index, matrix, first_row) for name, index, matrix in progress]
+    return sum(digests) % DIGEST_MODULUS
 
 
 class Fingerprint(str):

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..devices import KernelLaunchError
 
@@ -16,15 +15,15 @@ def get_compiler_options(vendor: str) -> dict[str, Any]:
 COMPILER_OPTIONS = get_compiler_options("hip" if torch.version.hip else "cuda")
 
 
-def launch_kernel(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **settings: Any) -> None:
+def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
     """Launch `kernel` on the device of its first argument. Triton itself would use the current device.
 
     Raises:
         KernelLaunchError: If the kernel cannot be compiled or launched.
     """
     try:
-        with torch.cuda.device_of(first):
-            kernel[grid](first, *arguments, **settings, **COMPILER_OPTIONS)
+        with torch.cuda.device_of(arguments[0]):
+            kernel[grid](*arguments, **settings, **COMPILER_OPTIONS)
     except Exception as error:  # Triton propagates the errors of its compilers, the C compiler and the driver.
         reason = str(error).strip().rpartition("\n")[2]
         raise KernelLaunchError(f"{type(error).__name__}: {reason}") from error
