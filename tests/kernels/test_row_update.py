@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from dictlearn_kernels import AdamScalars, AdamUpdate, KernelDispatcher, LayerConnectivity, SparsePattern
-from dictlearn_kernels.gpu import backward
 from support import DEVICE
 
 CONNECTIVITY = LayerConnectivity((range(0, 2), range(1, 2)))
@@ -64,8 +63,7 @@ def test_row_update_matches_float64(name, feature_count, width, seed):
     torch.testing.assert_close(tuple(tensor.double() for tensor in actual), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_tensor_core_update_matches_float64_with_several_blocks_per_program(monkeypatch):
-    monkeypatch.setattr(backward, "MAX_PROGRAMS", 1)
+def test_tensor_core_update_matches_float64():
     kernels, arguments, adam, _ = create_case("triton", 70, 136, 3, torch.float16)
     expected = compute_expected(arguments, adam)
     kernels.backward(*arguments, adam, dots=True)

@@ -23,7 +23,13 @@ def get_launch_settings(dtype: torch.dtype, width: int, target: GpuTarget) -> di
     shared memory, and AMD's in 64 KB.
     """
     if not target.has_bfloat16:  # Triton would not use its tensor cores, so cuBLAS computes the product.
-        token_count, feature_count, tile_width, warp_count, stage_count = 32, 64, 0, 4, 1
+        token_count, feature_count, tile_width, warp_count, stage_count = (
+            32,
+            32 if dtype == torch.float32 else 128,
+            0,
+            4,
+            1,
+        )
     elif width % 8:  # Rows that are not 16-byte aligned are loaded through registers.
         token_count, feature_count, tile_width, warp_count, stage_count = (
             64,

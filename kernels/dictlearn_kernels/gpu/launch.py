@@ -23,7 +23,7 @@ def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **setting
     """
     try:
         with torch.cuda.device_of(arguments[0]):
-            kernel[grid](*arguments, **settings, **COMPILER_OPTIONS)
+            kernel[grid](*arguments, **COMPILER_OPTIONS | settings)
     except Exception as error:  # Triton propagates the errors of its compilers, the C compiler and the driver.
         reason = str(error).strip().rpartition("\n")[2]
         raise KernelLaunchError(f"{type(error).__name__}: {reason}") from error
