@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..storage.fingerprints import Fingerprint, compute_tensors_digest
+from ..storage.digests import compute_tensors_digest
+from ..storage.fingerprints import Fingerprint
 from .spec import DictionarySpec
 
 LEGACY_NAMES = "b_enc", "threshold", "b_dec", "input_mean"  # all that a legacy fingerprint covers

@@ -16,7 +16,7 @@ from dictlearn_kernels import DensePattern, KernelDispatcher, LayerConnectivity,
 from ..config.schema import DictionaryConfig
 from ..errors import UserError
 from ..progress import ProgressBar
-from ..storage.fingerprints import compute_tensors_digest
+from ..storage.digests import compute_tensors_digest
 from ..storage.outputs import create_output_directory
 from ..storage.shards import DIGEST_KEY, LEGACY_KEY, ShardedTensorReader, write_shard
 from .activation_functions import ActivationFunction, CandidateActivations, get_activation_type

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ..errors import CorruptFileError, UserError
 from ..progress import ProgressBar
+from .digests import DIGEST_MODULUS, compute_matrix_digest
 from .files import read_json, write_json
-from .fingerprints import DIGEST_MODULUS, compute_matrix_digest
 from .tensor_files import (
     DTYPES,
     TensorFileWriter,

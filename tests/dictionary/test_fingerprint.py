@@ -16,7 +16,7 @@ from dictlearn import Dictionary, UserError
 from dictlearn.dictionary.module import get_tensor_shapes
 from dictlearn.dictionary.serialization import SHARDED_NAMES, write_spec
 from dictlearn.storage import shards
-from dictlearn.storage.fingerprints import compute_matrix_digest
+from dictlearn.storage.digests import compute_matrix_digest
 from support import random_dictionary
 
 DATA = Path(__file__).parents[1] / "data"
