@@ -88,8 +88,9 @@ def test_stopped_format_3_run_continues_without_a_spike(tmp_path):
     run = shutil.copytree(saved / "run", tmp_path / "run")
     dictlearn.train(run / "config.yaml", run, activations=load_file(saved / "x.safetensors")["x"])
     actual = torch.tensor([row["fvu"] for row in read_metrics(run)[150:]])
-    ratios = actual / torch.tensor(json.loads((saved / "fvu.json").read_text()))
-    assert ratios[:20].max() < 1.1 and ratios[-50:].mean() < 1.02
+    expected = torch.tensor(json.loads((saved / "fvu.json").read_text()))
+    # The two trajectories separate, and a single step's FVU then differs by about 10% either way. So compare peaks.
+    assert actual[:20].max() < 1.05 * expected[:20].max() and actual[-50:].mean() < 1.02 * expected[-50:].mean()
 
 
 @pytest.mark.slow
