@@ -3,9 +3,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from support import ROOT, format_flags
 
 
+@pytest.mark.slow
 def test_installed_wheel_trains_outside_checkout(settings, tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "tests", "*.egg-info", "__pycache__")
     source, site = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "site"

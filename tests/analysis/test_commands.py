@@ -158,6 +158,7 @@ def test_families_command_supports_every_dictionary_kind(tiny, tmp_path, kind):
     )
 
 
+@pytest.mark.slow
 def test_commands_accept_custom_family_and_escape_html(tiny_run, tiny_directory, tmp_path, visit):
     """The custom family is the example in docs/families.md."""
     (families_path := tmp_path / "own.py").write_text(

@@ -52,6 +52,7 @@ def test_find_families_finds_expected_families_on_fresh_text(name, seed, tmp_pat
     assert name == "control" or study.findings["break_predictor"].power.enough_text
 
 
+@pytest.mark.slow
 def test_python_api_matches_command_output(tmp_path):
     text = write_rows(tmp_path / "text.jsonl", generate_control_texts(300, 240))
     dictionary, model = (

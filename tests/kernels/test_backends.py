@@ -193,6 +193,7 @@ def test_candidate_buffer_grows_on_overflow():
     [((CAUSAL, 20, 5, 40), 0.5), ((CAUSAL, 20, 5, 19), 0.5), ((LayerConnectivity((range(2),)), 140, 37, 136), -0.3)],
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_triton_matches_float64_in_half_precision(dtype, shape, cutoff, bfloat16_as_on_a_gpu):
     check_backend(create_kernels("triton", dtype), *shape, cutoff, tolerance=4 * torch.finfo(dtype).eps)
 
@@ -227,6 +228,7 @@ def test_cpu_backend_is_independent_of_thread_count():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_startup_check_reports_only_mismatched_results(monkeypatch, dtype, bfloat16_as_on_a_gpu):
     kernels = create_kernels("triton", dtype)
     assert find_mismatches(kernels) == []

@@ -101,6 +101,7 @@ def test_repeatedly_killed_run_is_bitwise_identical(job, baseline, start_faulty,
     assert len(list((run / "checkpoints").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_signal_saves_on_all_ranks_and_run_resumes_at_any_world_size(job, baseline, start_faulty, tmp_path):
     """A run with 200 features and one data file uses three ranks, then one (stopped by SIGINT), then two."""
     run = tmp_path / "run"
