@@ -58,7 +58,7 @@ test: install
 	$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(PYTEST) --dist load -m slow
+	$(PYTEST) -m slow
 
 test-all: test test-slow
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from ..features.examples import BINS_PER_OCTAVE, MIN_OCTAVE, TOKENS_AFTER, TOKENS_BEFORE
 from ..features.ids import Feature
@@ -14,6 +13,7 @@ from ..features.labels import FamilyMembership
 from ..features.records import Records
 from ..features.scopes import BUILT_IN_SCOPES
 from ..pages import Page, to_json_value
+from ..progress import ProgressBar
 
 SHARD_SIZE = 128
 SCRIPTS = "search.js", "browse.js"
@@ -130,7 +130,7 @@ def write_dashboard(directory: Path, name: str, records: Records, names: Mapping
     spec, columns, intern = records.spec, range(len(records.activation_counts)), StringTable()
     promoted: list[list[int]] = []
     fires_on: list[list[int]] = []
-    for shard, start in enumerate(tqdm(columns[::SHARD_SIZE], "writing", unit_scale=SHARD_SIZE, unit="feature")):
+    for shard, start in enumerate(ProgressBar("Writing pages", columns[::SHARD_SIZE], unit="file")):
         features = [_serialize_feature(records, column, intern) for column in columns[start : start + SHARD_SIZE]]
         promoted += [feature["logits"][0][0] if feature["logits"] else [] for feature in features]
         fires_on += [feature.pop("firesOn") for feature in features]

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from ..dictionary.module import Dictionary
 from ..dictionary.spec import DictionarySpec
 from ..errors import UserError
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence, TokenizerAdapter
+from ..progress import ProgressBar
 from ..storage.files import commit_atomically, get_temporary_path
 from ..storage.fingerprints import is_same_dictionary
 from ..storage.outputs import lock_file, require_writable
@@ -232,7 +232,7 @@ def collect_records(
     """
     model.unembedding  # noqa: B018  (raises for an unsupported unembedding before any text is read)
     collector = ExampleCollector(dictionary.b_enc.numel())
-    with tqdm(desc="gathering examples", total=token_count, unit="tok", unit_scale=True, leave=False) as progress:
+    with ProgressBar("Gathering examples", total=token_count, unit="tok", unit_scale=True) as progress:
         for batch in batches:
             encoded = encode_batch(model, {"": dictionary}, [sequence.ids for sequence in batch])
             collector.add_batch(batch, encoded.to_csr_matrix(), int(encoded.keep_mask.sum()))

@@ -12,9 +12,8 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from ..errors import UserError, get_first_line
+from ..progress import ProgressBar
 from ..text.documents import CHARS_PER_TOKEN, REASONING_FIELDS
 
 API_KEY_VARIABLE = "DICTLEARN_API_KEY"  # OPENAI_API_KEY is not used: it must not be sent to an arbitrary endpoint.
@@ -179,7 +178,7 @@ class Endpoint:
         pool = ThreadPoolExecutor(self.concurrency)
         try:
             results = pool.map(self._request_answer, pending, [max_tokens] * len(pending))
-            for failure in tqdm(results, "asking", len(pending), leave=False):
+            for failure in ProgressBar("Waiting for the endpoint", results, total=len(pending)):
                 if failure is None:
                     answer_count += 1
                     continue

@@ -7,10 +7,10 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from ..features.labels import FeatureLabel
 from ..features.rules import CATEGORICAL_PROPERTIES, NUMERIC_PROPERTIES, Clause, Rule
+from ..progress import ProgressBar
 from .sample import LabellingSample, SampleSplit
 
 MIN_FIT_ACTIVATIONS, MIN_SCORE_ACTIVATIONS = 6, 3  # Active tokens in the fitting split and in the scoring split.
@@ -169,7 +169,7 @@ def _get_active_rows(split: SampleSplit, column: int) -> np.ndarray:
 def label_by_rules(sample: LabellingSample) -> dict[int, FeatureLabel]:
     """Return labels by column, for the features whose rule passes the F1 thresholds on the scoring split."""
     properties, labels = TokenProperties(sample), {}
-    for column in tqdm(range(sample.fitting.acts.shape[1]), "fitting rules", leave=False):
+    for column in ProgressBar("Fitting rules", range(sample.fitting.acts.shape[1]), unit="feature"):
         active_rows, scored_rows = _get_active_rows(sample.fitting, column), _get_active_rows(sample.scoring, column)
         if len(active_rows) < MIN_FIT_ACTIVATIONS or len(scored_rows) < MIN_SCORE_ACTIVATIONS:
             continue

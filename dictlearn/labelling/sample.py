@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from tqdm import tqdm
 
 from ..errors import UserError
 from ..features.encoding import encode_batch
 from ..features.held_out_text import TextSources
 from ..interface import Features
 from ..model.tokens import TokenizedSequence
+from ..progress import ProgressBar
 
 SCORING_STRIDE = 3  # One in this many sequences goes to the scoring split.
 
@@ -43,7 +43,7 @@ def read_sample(features: Features, text: TextSources, column: str | None, token
     for is_scored in False, True:
         sequences = [sequence for index, sequence in enumerate(distinct) if (index % SCORING_STRIDE == 0) == is_scored]
         matrices, masks = [], []
-        for start in tqdm(range(0, len(sequences), 8), "reading", leave=False):
+        for start in ProgressBar("Reading", range(0, len(sequences), 8), unit="batch"):
             encoded = encode_batch(
                 features.model, {"": features.dictionary}, [sequence.ids for sequence in sequences[start : start + 8]]
             )
