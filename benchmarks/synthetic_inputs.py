@@ -71,4 +71,7 @@ def save_random_model(shape_name: str, directory: Path) -> str:
     """Save a random model and a tokenizer in `directory`, and return its name for model.name."""
     create_model(shape_name, "cpu").save_pretrained(directory)
     train_tokenizer().save_pretrained(directory)
+    # The peers may have transformers 4, which does not know the tokenizer class that version 5 records.
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "<s>"}
+    (directory / "tokenizer_config.json").write_text(json.dumps(settings))
     return str(directory)
