@@ -91,7 +91,6 @@ def check_backend(kernels, connectivity, token_count, feature_count, width, cuto
     site_count = min(map(len, connectivity.spans))
     tied = to_device(torch.zeros(group_count, feature_count, site_count * width))
     lr_scales, previous_weight = torch.rand(group_count, feature_count), weight.detach().clone()
-    norms = connectivity.compute_norms(fused_weight)
     for step in 1, 2:
         grad = kernels.backward(pattern, values, to_device(upstream), fused_weight, connectivity, to_device(decay)).grad
         adam = AdamUpdate(
@@ -99,7 +98,6 @@ def check_backend(kernels, connectivity, token_count, feature_count, width, cuto
             to_device(torch.tensor(AdamScalars.from_step(step, 0.1, eps=0.1))),
             tied=tied,
             lr_scales=to_device(lr_scales),
-            norms=norms,
         )
         gradients = kernels.backward(
             pattern, values, to_device(upstream), fused_weight, connectivity, to_device(decay), adam
@@ -119,11 +117,11 @@ def check_backend(kernels, connectivity, token_count, feature_count, width, cuto
         for group in range(group_count)
     ]
     assert_close(tied, torch.stack(deltas), tolerance)
-    expected_norms = [
+    norms = [
         weight[connectivity.get_matrix_slice(group)].detach().square().sum((0, 2)).sqrt()
         for group in range(group_count)
     ]
-    assert_close(norms, torch.stack(expected_norms), tolerance)
+    assert_close(gradients.norms, torch.stack(norms), tolerance)
     return entry_mask
 
 
