@@ -30,6 +30,7 @@ MAX_SHARED_BYTES: dict[int | str, int] = {
     100: 227 << 10,
     "gfx942": 64 << 10,
 }
+FULLY_CHECKED_ARCH = 90  # The others are compiled only with the state dtype that is the default for each product dtype.
 TYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 INDEX_POINTER_TYPES = dict.fromkeys(
     [
@@ -38,13 +39,25 @@ INDEX_POINTER_TYPES = dict.fromkeys(
         "row_starts_ptr",
         "column_ptr",
         "table_ptr",
-        "column_starts_ptr",
         "matrix_table_ptr",
         "starts_ptr",
         "order_ptr",
     ],
     "i64",
 )
+INT32_POINTERS = (
+    "listed_columns_ptr",
+    "listed_starts_ptr",
+    "group_starts_ptr",
+    "list_index_ptr",
+    "token_ptr",
+    "slots_ptr",
+)
+# ADAM, PER_ELEMENT, TIED_SITES, DOTS and `is_rare`, for an encoder and a decoder: unfused, plain Adam, and row-wise.
+BACKWARD_VARIANTS = [
+    *((adam, adam, 0, dots, False) for adam, dots in product((False, True), repeat=2)),
+    *((True, False, int(dots), dots, is_rare) for dots, is_rare in product((False, True), repeat=2)),
+]
 WIDTHS = (768, 100)  # The first is a multiple of the tile width, and the second is not.
 
 
@@ -63,7 +76,6 @@ def _get_target(arch: int | str) -> GpuTarget:
 def list_configs(arch: int | str) -> Iterator[KernelConfig]:
     target = _get_target(arch)
     type_names = {dtype: TYPE_NAMES[dtype] for dtype in (torch.float32, target.product_dtype)}
-    state_names = ["fp32", "bf16"] if target.has_bfloat16 else ["fp32"]
     yield KernelConfig("segment sum", segments.segment_sum_kernel, {}, segments.SETTINGS, False)
     for width, (dtype, name) in product(WIDTHS, type_names.items()):
         constants = {"WIDTH": width, **decode.get_launch_settings(width)}
@@ -76,19 +88,14 @@ def list_configs(arch: int | str) -> Iterator[KernelConfig]:
             yield KernelConfig(
                 title, encode.encode_kernel, {"x_ptr": name, "weight_ptr": name}, constants, target.has_bfloat16
             )
-        for state, (adam, tied), dots in product(state_names, [(False, 0), (True, 0), (True, 1)], (False, True)):
-            pointer_types = {
-                "upstream_ptr": name,
-                "dots_ptr": name,
-                "column_ptr": "i32",
-                "token_ptr": "i32",
-                "weight_ptr": state,
-                "tied_ptr": state,
-            }
-            pointer_types |= {"exp_avg_ptr": state, "exp_avg_sq_ptr": state} if adam else {}
-            flags = {"ADAM": adam, "TIED_SITES": tied, "DOTS": dots}
-            enabled = [key.lower() for key, value in flags.items() if value]
-            constants = {"WIDTH": width, **flags, **backward.get_launch_settings(dtype, width, target)}
+        state_names = ["fp32", "bf16"] if arch == FULLY_CHECKED_ARCH else ["bf16" if name == "bf16" else "fp32"]
+        for state, (adam, per_element, tied, dots, is_rare) in product(state_names, BACKWARD_VARIANTS):
+            pointer_types = dict.fromkeys(INT32_POINTERS, "i32") | {"upstream_ptr": name, "dots_ptr": name}
+            pointer_types |= dict.fromkeys(["weight_ptr", "tied_ptr"] + ["exp_avg_ptr"] * adam, state)
+            pointer_types |= {"exp_avg_sq_ptr": state} if per_element else {}
+            flags = {"ADAM": adam, "PER_ELEMENT": per_element, "TIED_SITES": tied, "DOTS": dots}
+            enabled = [key.lower() for key, value in (flags | {"rare": is_rare}).items() if value]
+            constants = {"WIDTH": width, **flags, **backward.get_launch_settings(dtype, width, target, is_rare)}
             title = " ".join([f"backward {width} {name}, {state} state", *enabled])
             yield KernelConfig(
                 title, backward.backward_kernel, pointer_types, constants, constants["BLOCK_FEATURES"] > 1
@@ -99,7 +106,7 @@ def measure_resources(
     kernel: Any, pointer_types: dict[str, str], constants: dict[str, Any], arch: int | str
 ) -> dict[str, Any]:
     """Compile `kernel` for `arch`, and return its use of registers, spills, shared memory and tensor cores."""
-    options = {key: value for key, value in constants.items() if key.startswith("num_")}
+    options = {key: value for key, value in constants.items() if key.startswith(("num_", "maxnreg"))}
     scalar_types = {int: "i32", float: "fp32"}
     signature = {
         name: "constexpr"
@@ -120,7 +127,7 @@ def measure_resources(
     )
     vendor = _get_target(arch).vendor
     target = GPUTarget(vendor, arch, 32 if vendor == "cuda" else 64)
-    compiled = triton.compile(source, target, options | get_compiler_options(vendor))
+    compiled = triton.compile(source, target, get_compiler_options(vendor) | options)
     if vendor == "hip":
         counts = {
             key: int(value) for key, value in re.findall(r"; (NumVgprs|ScratchSize): (\d+)", compiled.asm["amdgcn"])
@@ -147,7 +154,8 @@ def measure_resources(
 def main() -> None:
     rows, failures = [], []
     for arch, max_shared_bytes in MAX_SHARED_BYTES.items():
-        for title, kernel, pointer_types, constants, uses_tensor_cores in list_configs(arch):
+        configs = {str(config[1:]): config for config in list_configs(arch)}  # Some variants have equal settings.
+        for title, kernel, pointer_types, constants, uses_tensor_cores in configs.values():
             usage = measure_resources(kernel, pointer_types, constants, arch)
             rows.append({"kernel": title, "arch": arch, **usage})
             if (

@@ -23,9 +23,8 @@ Step = Callable[[Batch], Any]
 def create_trainer(work: Workload, backend: str = "auto", state_dtype: torch.dtype | None = None) -> DictionaryTrainer:
     """Create a trainer for `work` in the device's default dtypes. `state_dtype` overrides that of the matrices."""
     overrides = {"train.learning_rate": LEARNING_RATE, "train.tokens": 10**9, "dictionary.activation": work.activation}
-    config, dictionary = Config().override(overrides), work.create_dictionary()
     dtype = torch.bfloat16 if work.device == "cuda" else torch.float32
-    dictionary.convert_matrices(state_dtype or dtype)
+    config, dictionary = Config().override(overrides), work.create_dictionary(state_dtype or dtype)
     dictionary.kernels = KernelDispatcher(work.device, backend, dtype)
     return DictionaryTrainer(
         "timed", dictionary, config, work.shape.l0, DistributedContext(device=torch.device(work.device))

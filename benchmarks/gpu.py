@@ -28,6 +28,7 @@ TEST_FILES = (
     "training/test_gpu.py",
     "test_devices.py",
     "kernels/test_rounding.py",
+    "kernels/test_row_update.py",
     "kernels/test_fallback.py",
     "model/test_mps.py",
     "training/test_static_step.py",
@@ -63,6 +64,7 @@ def list_parts(
         "runs": CommandGroup(130, [["benchmarks.whole_run"]]),
         "autoencoder-step": CommandGroup(80, [[*step, "gpu-tiny", "gpu-layer"]]),
         "crosscoder-step": CommandGroup(120, [[*step, "gpu-small", "gpu-large"]]),
+        "deep-step": CommandGroup(60, [[*step, "gpu-deep", "--kinds", "clt", "--against"]]),
     }
 
 

@@ -28,10 +28,10 @@ _original_step = DictionaryTrainer.step
 
 
 def step_rounding_to_nearest(trainer: DictionaryTrainer, batch: Batch, step: int) -> StepOutput:
-    """Run one step, then round the weight matrices and their Adam moments to the nearest bfloat16 value."""
+    """Run one step, then round the weight matrices and their first moments to the nearest bfloat16 value."""
     result = _original_step(trainer, batch, step)
     for name in MATRIX_NAMES:
-        for tensor in getattr(trainer.dictionary, name), trainer.state[f"{name}.mean"], trainer.state[f"{name}.square"]:
+        for tensor in getattr(trainer.dictionary, name), trainer.pooled_state[f"{name}.mean"]:
             tensor.copy_(tensor.bfloat16())
     return result
 

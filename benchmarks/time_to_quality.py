@@ -124,12 +124,10 @@ def main() -> None:
             return {"trainer": name, "tokens": args.tokens, **compute_metrics(imported, x), "seconds": seconds}
 
         train_dictlearn("warm-up", WARM_UP_TOKENS)  # Compiled kernels are cached on disk, as after a user's first run.
-        baselines = [
-            train_dictlearn(name, args.tokens, *PLAIN_FLAGS) if name == "plain" else train_peer(name)
-            for name in args.rivals
-        ]
-        print(format_table(baselines), flush=True)
-        runs = []
+        baselines, runs = [], []
+        for name in args.rivals:
+            baselines.append(train_dictlearn(name, args.tokens, *PLAIN_FLAGS) if name == "plain" else train_peer(name))
+            print(baselines[-1], flush=True)
         for fraction in args.fractions:
             runs.append(train_dictlearn("dictlearn", int(fraction * args.tokens)))
             print(runs[-1], flush=True)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from dictlearn.allocator import keep_freed_memory
+from dictlearn.training.momentum import SLOTS_KEY
 from dictlearn_kernels import linear
 
 from .contenders import CONTENDERS, create_trainer
@@ -82,10 +83,18 @@ def measure_stages(work: Workload, seconds: float) -> list[dict[str, Any]]:
     x, weight = module.group_inputs(batch.inputs).to(dtype), module.w_enc.to(dtype)
     ms_per_byte = measure_median_ms(lambda: stream.add_(1), 0.3) / (2 * stream.nbytes)
     bounds = [measure_median_ms(lambda: [matmul(*pair).shape for pair in zip(x, weight)], 0.3)]
-    bounds += [
-        ms_per_byte * size
-        for size in (module.w_dec.nbytes, 6 * module.w_dec.nbytes, 6 * module.w_enc.nbytes, 3 * batch.targets.nbytes)
-    ]
+    # The features with a gradient or momentum: their rows are read and written once, and so are the first moments.
+    is_touched = (trainer.step(batch, next(steps)).activation_counts > 0) | (trainer.state[SLOTS_KEY] >= 0)
+    touched_fraction = float(is_touched.float().mean())
+    decoder_bytes, encoder_bytes = (touched_fraction * matrix.nbytes for matrix in (module.w_dec, module.w_enc))
+    moments = trainer.pooled_state
+    sizes = (
+        decoder_bytes,
+        2 * (decoder_bytes + moments["w_dec.mean"].nbytes),
+        2 * (encoder_bytes + moments["w_enc.mean"].nbytes),
+        3 * batch.targets.nbytes,
+    )
+    bounds += [ms_per_byte * size for size in sizes]
     return [{"stage": name, "ms": ms, "floor, ms": bound} for (name, ms), bound in zip(times.items(), bounds)]
 
 

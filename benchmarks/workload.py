@@ -12,6 +12,7 @@ from dictlearn.activations.sources import Batch
 from dictlearn.config.schema import DictionaryConfig, ModelConfig
 from dictlearn.dictionary.module import Dictionary
 from dictlearn.dictionary.spec import DictionarySpec, resolve_hook_points
+from dictlearn.training.initialization import allocate_dictionary
 
 THRESHOLD, BANDWIDTH = DictionaryConfig.threshold, DictionaryConfig.bandwidth
 LEARNING_RATE = 1e-7  # every update is computed in full, but the firing rates keep their initial values
@@ -30,10 +31,12 @@ SHAPES = {
     "cpu-small": Shape(6, 512, 1024, 1024, 60),
     "cpu-large": Shape(6, 512, 4096, 4096, 100),
     "cpu-layer": Shape(1, 512, 6144, 1024, 60),
+    "cpu-deep": Shape(26, 256, 4096, 1024, 100),  # gpu-deep's depth, L0 and tokens per feature
     "gpu-tiny": Shape(1, 768, 24576, 4096, 64),
     "gpu-small": Shape(12, 768, 4096, 4096, 100),
     "gpu-large": Shape(12, 768, 16384, 16384, 200),
     "gpu-layer": Shape(1, 2304, 65536, 4096, 100),
+    "gpu-deep": Shape(26, 2304, 16384, 4096, 100),  # Gemma-2-2B
 }
 
 
@@ -68,11 +71,10 @@ class Workload(NamedTuple):
             for _ in range(2)
         ]
 
-    def create_dictionary(self) -> Dictionary:
+    def create_dictionary(self, matrix_dtype: torch.dtype = torch.float32) -> Dictionary:
         """Return a random dictionary whose encoder biases give the rates of firing_rates.json, scaled to `shape.l0`."""
         torch.manual_seed(0)
-        with torch.device(self.device):
-            dictionary = Dictionary(self.spec).requires_grad_(False)
+        dictionary = allocate_dictionary(self.spec, None, torch.device(self.device), matrix_dtype)
         quantiles = json.loads(Path(__file__).with_name("firing_rates.json").read_text())["quantiles"]
         levels = np.random.default_rng(0).permutation(np.linspace(0, 1, dictionary.b_enc.numel()))
         rates = np.interp(levels, np.linspace(0, 1, len(quantiles)), quantiles).clip(1e-7)
@@ -82,5 +84,5 @@ class Workload(NamedTuple):
         dictionary.w_dec.normal_(0, 0.1 / dictionary.spec.d_out**0.5)
         dictionary.threshold.fill_(THRESHOLD)
         z_scores = torch.special.ndtri(torch.from_numpy(rates)).view_as(dictionary.b_enc).to(dictionary.b_enc)
-        dictionary.b_enc.copy_(THRESHOLD + z_scores * dictionary.w_enc.norm(dim=-1))
+        dictionary.b_enc.copy_(THRESHOLD + z_scores * self.spec.encoder.compute_norms(dictionary.w_enc))
         return dictionary

@@ -139,8 +139,9 @@ class TrainConfig:
     """Tokens per step, over all ranks. Default: 1,024; on a GPU, up to 4,096 if the run still has at least 1,000
     steps."""
     optimizer: Literal["damped", "adam"] = "damped"
-    """damped is Adam adapted to sparse features. adam is standard Adam, as in published recipes, and requires a low
-    learning rate."""
+    """damped is Adam adapted to sparse features, with row-wise state of about a fourteenth of the weights' size. adam
+    is standard Adam, as in published recipes; its state is twice the weights' size, and it requires a low learning
+    rate."""
     learning_rate: float | None = None
     """Peak learning rate of the decoder. Default with the damped optimizer: 0.13 / √(input width), multiplied by (250 /
     steps)^¼ above 250 steps."""

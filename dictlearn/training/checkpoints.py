@@ -18,7 +18,8 @@ from ..storage.files import get_temporary_path, read_json, sync_tree, write_json
 from ..storage.run_directory import RunDirectory
 from ..storage.run_manifest import RUN_FORMAT_VERSION
 from ..storage.shards import ShardedTensorReader, write_shard
-from .feature_order import COUNTS_KEY
+from .migrations import read_format_3_state
+from .optimizer import ENCODER_NORMS_KEY
 from .run_writer import commit_collectively
 from .train_step import DictionaryTrainer
 
@@ -45,9 +46,12 @@ def restore_checkpoint(checkpoint: Path, learner: DictionaryTrainer) -> None:
     directory, dictionary = checkpoint / learner.name, learner.dictionary
     dictionary.read_shard(directory)
     reader = ShardedTensorReader(directory, "optimizer", learner.sharded_keys, dictionary.spec.features)
-    # A nested checkpoint may predate the activation counts, which then start at 0.
-    state = {key: value for key, value in learner.state.items() if key != COUNTS_KEY or key in reader.files[0].entries}
-    reader.read_into(state, dictionary.local_feature_range)
+    if ENCODER_NORMS_KEY in reader.files[0].entries:
+        reader.read_into(learner.state, dictionary.local_feature_range)
+    else:
+        read_format_3_state(reader, learner)
+    if learner.optimizer.pool:
+        learner.optimizer.pool.read_moments(reader)
 
 
 class CheckpointWriter:
@@ -90,7 +94,11 @@ class CheckpointWriter:
             return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()} if copy else tensors
 
         snapshots = [
-            (learner, take_snapshot(learner.dictionary.state_dict()), take_snapshot(learner.state))
+            (
+                learner,
+                take_snapshot(learner.dictionary.state_dict()),
+                take_snapshot(learner.state | learner.pooled_state),
+            )
             for learner in learners
         ]
 
@@ -103,7 +111,7 @@ class CheckpointWriter:
                     directory / learner.name,
                     "optimizer",
                     optimizer,
-                    learner.sharded_keys,
+                    [*learner.sharded_keys, *learner.pooled_state],
                     learner.dictionary.local_feature_range,
                 )
             if self.ranks.is_main_process:

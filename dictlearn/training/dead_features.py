@@ -45,7 +45,7 @@ class DeadFeatureReviver:
         return self.tokens_since_active > self.dead_after_tokens
 
     def update_features(self, activation_counts: Tensor, encoder_norms: Tensor, schedule: ScheduleScalars) -> None:
-        """Update the inactivity counters and adjust the dead features. The tensor arguments are [groups, features]."""
+        """Update the inactivity counters and adjust the dead features and their `encoder_norms`, [groups, features]."""
         self.tokens_since_active.add_(self.config.batch_size).mul_(activation_counts == 0)
         if not self.config.sparsity.revive_after:
             return
@@ -57,3 +57,4 @@ class DeadFeatureReviver:
         module.threshold.div_(torch.minimum(factor, module.threshold / self.config.dictionary.threshold).clamp_(min=1))
         growth = torch.minimum(factor, TYPICAL_ENCODER_NORM / encoder_norms).clamp_(min=1)
         module.kernels.scale_rows(module.w_enc, growth, schedule.rounding)
+        encoder_norms.mul_(growth)

@@ -24,24 +24,33 @@ class FeatureSorter:
         self.dictionary, self.step_count, self.ranks = dictionary, step_count, ranks
         self.activation_counts = torch.zeros_like(dictionary.b_enc, dtype=torch.int64)  # Since the last sort.
 
-    def update_order(self, step: int, activation_counts: Tensor, sharded_tensors: Mapping[str, Tensor]) -> None:
-        """Add the counts of `step`, and if a sort is due, permute the features of `sharded_tensors` in place."""
+    def update_order(
+        self, step: int, activation_counts: Tensor, sharded_tensors: Mapping[str, Tensor]
+    ) -> Tensor | None:
+        """Add the counts of `step`, and if a sort is due, permute the features of `sharded_tensors` in place.
+
+        Returns:
+            The mask of the features that moved, [groups, local features], or None if no sort was due.
+        """
         self.activation_counts += activation_counts.long()
         interval = max(MIN_INTERVAL_STEPS, self.step_count // SORTS_PER_RUN)
         if step % interval or step > LAST_SORT_PROGRESS * self.step_count:
-            return
+            return None
         spec, local = self.dictionary.spec, self.dictionary.local_feature_range
         counts = self.activation_counts.new_zeros(spec.group_count, spec.features)
         counts[:, local.start : local.stop] = self.activation_counts
         self.activation_counts.zero_()
         levels = compute_levels(spec.nesting, range(spec.features), counts.device)
+        is_moved = torch.zeros_like(counts, dtype=torch.bool)
         for group, group_counts in enumerate(self.ranks.all_reduce_sum(counts)):
             new_levels = torch.empty_like(levels)
             new_levels[group_counts.argsort(descending=True, stable=True)] = levels
-            destinations = (new_levels != levels).nonzero().squeeze(1)
+            is_moved[group] = new_levels != levels
+            destinations = is_moved[group].nonzero().squeeze(1)
             sources = destinations[new_levels[destinations].argsort(stable=True)]
             if len(sources):
                 self._move_rows(self._iterate_matrices(sharded_tensors, group), sources, destinations)
+        return is_moved[:, local.start : local.stop]
 
     def _iterate_matrices(self, sharded_tensors: Mapping[str, Tensor], group: int) -> Iterator[Tensor]:
         """Yield the views, [local features, ...], that belong to the features of `group`."""

@@ -17,6 +17,7 @@ from ..config.schema import Config
 from ..dictionary.backend import create_verified_kernels
 from ..dictionary.module import Dictionary
 from ..dictionary.serialization import read_spec
+from ..dictionary.spec import DictionarySpec
 from ..distributed import DistributedContext
 from ..progress import ProgressBar, report_wait
 from . import checkpoints
@@ -94,10 +95,23 @@ def _get_product_dtype(config: Config, layout: Layout, device: torch.device) -> 
     return GpuTarget.from_device(device).product_dtype if is_automatic else layout.dtype
 
 
-def _create_dictionary(entry: SweepEntry, config: Config, layout: Layout, ranks: DistributedContext) -> Dictionary:
-    """Create this rank's shard of the dictionary, with zero weights in float32."""
-    with ranks.device:
-        dictionary = Dictionary(entry.spec, ranks.get_shard_range(entry.spec.features)).requires_grad_(False)
+def allocate_dictionary(
+    spec: DictionarySpec, feature_range: range | None, device: torch.device, matrix_dtype: torch.dtype
+) -> Dictionary:
+    """Return what `Dictionary` constructs, without gradients, and without allocating the matrices in float32 first."""
+    with torch.device("meta"):
+        dictionary = Dictionary(spec, feature_range).requires_grad_(False)
+    dictionary.convert_matrices(matrix_dtype)
+    for name, tensor in dictionary.to_empty(device=device).state_dict().items():
+        tensor.fill_(float(name.endswith("scale")))
+    return dictionary
+
+
+def _create_dictionary(
+    entry: SweepEntry, config: Config, layout: Layout, ranks: DistributedContext, matrix_dtype: torch.dtype
+) -> Dictionary:
+    """Create this rank's shard of the dictionary, with zero weights."""
+    dictionary = allocate_dictionary(entry.spec, ranks.get_shard_range(entry.spec.features), ranks.device, matrix_dtype)
     with ranks.synchronize_errors():
         dictionary.kernels = create_verified_kernels(
             ranks.device,
@@ -123,7 +137,8 @@ def create_trainers(
     fit_sample = Batch.from_tensors([stack[:, :FIT_TOKENS] for stack in sample.tensors])
     learners = []
     for entry in expand_sweep(config, layout, ranks.world_size):
-        dictionary, target_l0 = _create_dictionary(entry, config, layout, ranks), entry.target_l0
+        dtype = torch.float32 if config.dictionary.start else get_state_dtype(config)  # A start is rescaled first.
+        dictionary, target_l0 = _create_dictionary(entry, config, layout, ranks, dtype), entry.target_l0
         if config.dictionary.start:
             start_l0 = load_initial_weights(dictionary, scaling, fit_sample, config, ranks)
             target_l0 = target_l0 or start_l0
@@ -145,8 +160,7 @@ def restore_trainers(
     """Restore one trainer for each dictionary of the sweep from `checkpoint`, whose state.json is `state`."""
     learners = []
     for entry in expand_sweep(config, layout, ranks.world_size):
-        dictionary = _create_dictionary(entry, config, layout, ranks)
-        dictionary.convert_matrices(get_state_dtype(config))
+        dictionary = _create_dictionary(entry, config, layout, ranks, get_state_dtype(config))
         learners.append(DictionaryTrainer(entry.name, dictionary, config, entry.target_l0, ranks))
     is_extended = config.step_count > (state["steps"] or config.step_count)
     with ranks.synchronize_errors():

@@ -21,7 +21,6 @@ FULL_ERROR_WEIGHT = 0.5  # In a nested feature's loss; the remainder is the weig
 class LossGradients(NamedTuple):
     d_acts: Tensor  # Per candidate, the gradient of its token's unweighted loss.
     parameters: dict[str, Tensor]  # Gradients of the weighted batch loss. Omits w_dec if Adam was fused.
-    decoder_norms: Tensor  # [groups, features], after any fused update.
 
 
 class ReconstructionLoss(Protocol):
@@ -60,10 +59,14 @@ class SquaredError:
 
     Each (token, level) is a row of its own for the kernels, so one pass decodes every level, and one pass gives each
     feature its level's residual.
+
+    Args:
+        bias_rate: The fraction of the mean residual that b_dec removes before the backward pass. If it is 0, b_dec gets
+            a gradient instead.
     """
 
-    def __init__(self, dictionary: Dictionary, ranks: DistributedContext) -> None:
-        self.dictionary, self.ranks = dictionary, ranks
+    def __init__(self, dictionary: Dictionary, ranks: DistributedContext, bias_rate: float = 0.0) -> None:
+        self.dictionary, self.ranks, self.bias_rate = dictionary, ranks, bias_rate
         spec, device, features = dictionary.spec, dictionary.b_dec.device, dictionary.local_feature_range
         self.residual = self._rows = dictionary.b_dec.new_empty(0)  # `_rows` is [sites written, tokens, levels, d_out].
         self._level_count = len(spec.nesting) + 1
@@ -105,21 +108,29 @@ class SquaredError:
 
         return finish_forward
 
+    def _fit_bias(self, token_weights: Tensor) -> None:
+        """Move b_dec toward its optimum for this batch, and the residuals with it."""
+        shift = (self.bias_rate / token_weights.sum() * token_weights) @ self._rows[:, :, 0]
+        self.dictionary.b_dec.sub_(shift)
+        self._rows -= shift[:, None, None]
+
     def backward(
         self, code: CandidateActivations, inputs: Tensor, token_weights: Tensor, decay: Tensor, adam: AdamUpdate | None
     ) -> LossGradients:
         dictionary, spec = self.dictionary, self.dictionary.spec
         self._rows[:, :, :-1].lerp_(self._rows[:, :, -1:], FULL_ERROR_WEIGHT)
         scales, first_level_residual = 2 * token_weights, self._rows[:, :, 0]  # b_dec and w_skip are in every prefix.
+        if self.bias_rate:
+            self._fit_bias(token_weights)
         values = code.acts * code.pattern.gather_by_token(scales.expand(spec.group_count, -1))
         pattern, values = self._split_levels(code.pattern, values)
         decoder = dictionary.kernels.backward(
             pattern, values, self._rows.flatten(1, 2), dictionary.w_dec, spec.decoder, decay, adam, dots=True
         )
-        gradients = {"b_dec": scales @ first_level_residual}
+        gradients = {} if self.bias_rate else {"b_dec": scales @ first_level_residual}
         if spec.skip:
             gradients["w_skip"] = (scales * first_level_residual.mT) @ inputs.float()
         if decoder.grad is not None:
             gradients["w_dec"] = decoder.grad
         dots = code.pattern.merge_values(decoder.dots, self._levels) if spec.nesting else decoder.dots
-        return LossGradients(dots.mul_(2), gradients, decoder.norms)
+        return LossGradients(dots.mul_(2), gradients)

@@ -1,14 +1,22 @@
-"""Migrations for runs of format versions 1 and 2. Their weights and optimizer state need no conversion."""
+"""Migrations for runs of earlier format versions. Their weights need no conversion."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from dictlearn_kernels.adam import compute_tile_means
+
 from ..activations.tensors import ActivationFingerprint
 from ..config.parser import flatten_settings, parse_config
 from ..config.schema import Config
+from ..dictionary.module import MATRIX_NAMES
 from ..errors import UserError
+from ..progress import ProgressBar
 from ..storage.run_manifest import RunManifest
+from ..storage.shards import ShardedTensorReader
 from ..text.corpus import compute_digest
+from .train_step import DictionaryTrainer
 
 ADDED_KEYS = (
     "data.chat_tokens",
@@ -66,3 +74,26 @@ def _upgrade_v1_state(state: dict[str, Any], history: dict[str, Any]) -> dict[st
             raise UserError("the files of data.source have changed since the run read them")
     history = {key: value for key, value in history.items() if key != "extra_digests"}  # The run trained on those.
     return state | {"history": history, "steps": None, "warm_from": 0}
+
+
+def read_format_3_state(reader: ShardedTensorReader, trainer: DictionaryTrainer) -> None:
+    """Read the optimizer state of format versions 1 to 3, which has both moments of every weight.
+
+    A tile's second moment is the mean of its weights'. The features with the largest encoder moments keep their first
+    moments, for `MomentumPool.read_moments`. Counts that the checkpoint predates start at 0.
+    """
+    dictionary, optimizer, local = trainer.dictionary, trainer.optimizer, trainer.dictionary.local_feature_range
+    tiled_keys = [f"{name}.square" for name in MATRIX_NAMES if optimizer.pool]
+    saved_keys = reader.files[0].entries.keys() - tiled_keys
+    reader.read_into({key: tensor for key, tensor in trainer.state.items() if key in saved_keys}, local)
+    optimizer.encoder_norms.copy_(dictionary.spec.encoder.compute_norms(dictionary.w_enc))
+    for key in tiled_keys:
+        for index, tiles in enumerate(ProgressBar("Converting the optimizer state", trainer.state[key], unit="matrix")):
+            tiles.copy_(compute_tile_means(reader.read_matrix(key, index)[local.start : local.stop]))
+    if pool := optimizer.pool:
+        # Each rank finds the same features without a collective, which a rank that failed to read would not join.
+        scores = torch.stack(
+            [reader.read_matrix("w_enc.square", group).float().mean(1) for group in range(len(pool.slots))]
+        )
+        rows = torch.cat([torch.arange(len(file.features)) for file in reader.files])
+        pool.slots.copy_(torch.where(pool.select_largest(scores), rows[local.start : local.stop], -1))

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from dictlearn_kernels import AdamScalars, AdamUpdate, RoundingSeed
-from dictlearn_kernels.adam import DEFAULT_BETAS, DEFAULT_EPS
+from dictlearn_kernels.adam import DEFAULT_BETAS, DEFAULT_EPS, count_tiles
 from dictlearn_kernels.rounding import KEY_RANGE
 
 from ..config.schema import Config
-from ..dictionary.module import Dictionary
+from ..dictionary.module import MATRIX_NAMES, Dictionary
+from ..distributed import DistributedContext
 from ..text.sampling import hash_integers
+from .momentum import RATES_KEY, SLOTS_KEY, MomentumPool, count_slots
 
 ROW_STEP = 0.13  # Adam moves a row by about lr·√width, so this distance is independent of the width.
 SHORT_RUN_STEPS = 250  # A longer run uses a lower learning rate, which retains less gradient noise.
@@ -23,8 +25,14 @@ RELATIVE_RATES = {"w_enc": 0.7, "b_enc": 8.0, "threshold": 4.0}  # Multiples of 
 L0_CLIP_RATIO = 2.0  # A token is downweighted if its L0 exceeds this multiple of the mean L0.
 ASSUMED_PRIOR_STEPS = 100_000  # Steps for which dictionary.start is assumed to have been trained.
 FULL_RATE_NORM, MIN_LR_SCALE = 0.5, 0.02  # Below FULL_RATE_NORM, the learning rate scales with the decoder norm.
+# A token's features all step together, so these limits fall with √L0, down to a minimum.
+MAX_STEP_SCALE, MIN_MAX_STEP = 6.0, 1.2  # The largest step of a row without momentum, in learning rates.
+TOP_K_RATE_SCALE, MIN_TOP_K_RATE = 4.0, 0.5  # Per-token TopK's multiplier of the learning rate, at most 1.
+MAX_BIAS_RATE, FULL_BIAS_RATE_TOKENS = 0.5, 128  # A smaller batch's mean is noisy, so its rate is lower.
 PLAIN_ROW_STEP = 0.045
 PHASE_COUNT = 10
+MIN_SECOND_MOMENT = 1e-30  # A silent feature's moment decays to this, and not to a slow denormal.
+ENCODER_NORMS_KEY = "encoder_norms"
 
 
 class ScheduleScalars(NamedTuple):
@@ -37,7 +45,15 @@ class ScheduleScalars(NamedTuple):
 
 
 class Optimizer:
-    """Adam with five modifications, which train.optimizer=adam disables.
+    """Adam with seven modifications, which train.optimizer=adam disables.
+
+    Row-wise state. The matrices have one second moment for each 128 columns of a row, and first moments only for the
+    most frequent features. So the state is about a fourteenth of the weights, and a silent feature costs nothing.
+    A row without momentum would take a gradient spike in one step, so its step is clipped. Per-token TopK gives even
+    the most common tokens k features, whose steps oscillate without momentum, so it has a lower learning rate.
+
+    Fitted bias. Activations are positive, so all active features would correct the mean residual at once, and
+    overshoot. Instead b_dec removes half of it before each backward pass.
 
     Damping. Plain Adam scales a rare feature's single activation up to a full step, however many other features take
     the same step on the same token, so together they overshoot. With ε as large as the gradient of one activation, rare
@@ -55,28 +71,53 @@ class Optimizer:
     feature reconstructs its input, the decoder's update is also applied to its encoder.
     """
 
-    def __init__(self, dictionary: Dictionary, config: Config) -> None:
-        self.dictionary, self.config = dictionary, config
+    def __init__(self, dictionary: Dictionary, config: Config, target_l0: float, ranks: DistributedContext) -> None:
+        self.dictionary, self.config, self.target_l0 = dictionary, config, target_l0
         self.decoder_norms = dictionary.spec.decoder.compute_norms(dictionary.w_dec)  # Each step updates these.
+        self.encoder_norms = dictionary.spec.encoder.compute_norms(dictionary.w_enc)
         spec = dictionary.spec  # A decoder that writes to more layers takes a larger step.
         widths = self.decoder_norms.new_tensor([[len(span) * spec.d_out] for span in spec.decoder.spans])
         self._full_rate_norms = FULL_RATE_NORM * (widths / spec.group_width).sqrt()
-        self.moments = {
-            f"{name}.{moment}": torch.zeros_like(tensor)
-            for name, tensor in dictionary.named_parameters()
-            for moment in ("mean", "square")
-        }
-        self.warmup_start = 0  # The step at which the run started or was extended.
         is_plain = config.train.optimizer == "adam"
+        self.pool = (
+            None if is_plain else MomentumPool(dictionary, count_slots(spec, target_l0, config.batch_size), ranks)
+        )
+        self.moments: dict[str, Tensor] = {}
+        for name, tensor in dictionary.named_parameters():
+            if self._is_row_wise(name):
+                shape = *tensor.shape[:2], count_tiles(tensor.shape[2])
+                self.moments[f"{name}.square"] = tensor.new_zeros(shape, dtype=torch.float32)
+            else:
+                self.moments |= {f"{name}.{moment}": torch.zeros_like(tensor) for moment in ("mean", "square")}
+        self._min_second_moment = self.decoder_norms.new_tensor(MIN_SECOND_MOMENT)
+        self.warmup_start = 0  # The step at which the run started or was extended.
         self.betas, self.eps = (DEFAULT_BETAS, DEFAULT_EPS) if is_plain else (BETAS, DAMPING / config.batch_size)
         names = [name for name, _ in dictionary.named_parameters()]
         self._relative_rates = {name: 1.0 if is_plain else RELATIVE_RATES.get(name, 1.0) for name in names}
+        # Most rows of a row-wise update have no first moment, so it has no bias to correct.
+        self._corrected_betas = {name: (0, self.betas[1]) if self._is_row_wise(name) else self.betas for name in names}
         self._scalars = self.decoder_norms.new_zeros(len(names) + 1, len(ScheduleScalars._fields))
         self._adam_scalars = dict(zip(names, self._scalars))
         rate, progress, step_phase, rounding_key = self._scalars[-1]
         self.schedule = ScheduleScalars(
             rate, progress, step_phase, RoundingSeed(rounding_key, dictionary.local_feature_range.start)
         )
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that a checkpoint saves, except `MomentumPool.moments`."""
+        norms = {"norms": self.decoder_norms, ENCODER_NORMS_KEY: self.encoder_norms}
+        return self.moments | norms | ({SLOTS_KEY: self.pool.slots, RATES_KEY: self.pool.rates} if self.pool else {})
+
+    def _is_row_wise(self, name: str) -> bool:
+        return self.pool is not None and name in MATRIX_NAMES
+
+    def start_update(self, activation_counts: Tensor) -> None:
+        """Advance the row-wise state of every feature by one step, so that the kernels can skip the silent ones."""
+        if self.pool:
+            self.pool.record_activations(activation_counts)
+            for name in MATRIX_NAMES:
+                self.moments[f"{name}.square"].lerp_(self._min_second_moment, 1 - self.betas[1])
 
     def set_step(self, step: int) -> None:
         """Write the values that depend on `step`, which counts from 1, to the device in one copy."""
@@ -85,8 +126,8 @@ class Optimizer:
             hash_integers(self.config.seed, step) % (KEY_RANGE - len(self._scalars)),
         )
         rows: list[tuple[float, ...]] = [
-            (*AdamScalars.from_step(step, rate * relative_rate, self.betas, self.eps, key), 0)
-            for key, relative_rate in enumerate(self._relative_rates.values(), first_key + 1)
+            (*AdamScalars.from_step(step, rate * relative_rate, self._corrected_betas[name], self.eps, key), 0)
+            for key, (name, relative_rate) in enumerate(self._relative_rates.items(), first_key + 1)
         ]
         rows.append((rate, step / self.config.step_count, step % PHASE_COUNT, first_key))
         self._scalars.copy_(torch.from_numpy(np.array(rows, np.float32)), non_blocking=True)
@@ -99,7 +140,10 @@ class Optimizer:
         if train.optimizer == "adam":
             return PLAIN_ROW_STEP / width**0.5
         steps = self.config.step_count + (ASSUMED_PRIOR_STEPS if self.config.dictionary.start else 0)
-        return ROW_STEP / width**0.5 * min(1, SHORT_RUN_STEPS / steps) ** 0.25
+        rate = ROW_STEP / width**0.5 * min(1, SHORT_RUN_STEPS / steps) ** 0.25
+        if self.dictionary.spec.top_k:
+            rate *= min(1, max(MIN_TOP_K_RATE, TOP_K_RATE_SCALE / self.target_l0**0.5))
+        return rate
 
     def get_learning_rate(self, step: int) -> float:
         """Return the learning rate at `step`, which counts from 1: linear warmup, a plateau, then linear decay."""
@@ -108,6 +152,14 @@ class Optimizer:
         warmup_factor = (step - self.warmup_start) / max(min_warmup, train.warmup * (steps - self.warmup_start))
         decay_factor = (steps + 1 - step) / max(1, train.decay * steps)
         return self.peak_learning_rate * min(1, warmup_factor, decay_factor)
+
+    def get_bias_rate(self, token_count: int) -> float:
+        """Return the fraction of a batch's mean residual that b_dec removes, or 0 if Adam trains it."""
+        return (
+            0.0
+            if self.config.train.optimizer == "adam"
+            else MAX_BIAS_RATE * min(1.0, token_count / FULL_BIAS_RATE_TOKENS)
+        )
 
     def get_token_weights(self, token_l0: Tensor) -> Tensor:
         """Return the weight of each token in the loss, [tokens]."""
@@ -118,13 +170,16 @@ class Optimizer:
 
     def build_adam_update(self, name: str) -> AdamUpdate:
         """Build the Adam update for the dictionary's parameter `name`."""
-        dictionary, exp_avg, exp_avg_sq = self.dictionary, self.moments[f"{name}.mean"], self.moments[f"{name}.square"]
+        dictionary, pool = self.dictionary, self.pool if self._is_row_wise(name) else None
         adam = AdamUpdate(
-            exp_avg,
-            exp_avg_sq,
+            (pool.moments if pool else self.moments)[f"{name}.mean"],
+            self.moments[f"{name}.square"],
             self._adam_scalars[name],
             self.betas,
             first_feature=dictionary.local_feature_range.start,
+            slots=pool.slots if pool else None,
+            norms={"w_enc": self.encoder_norms, "w_dec": self.decoder_norms}.get(name),
+            max_step=max(MIN_MAX_STEP, MAX_STEP_SCALE / self.target_l0**0.5),
         )
         if name != "w_dec" or self.config.train.optimizer == "adam":
             return adam

@@ -51,7 +51,7 @@ def find_replay_difference(learner: DictionaryTrainer, capture: Capture) -> str 
         batch = Batch.from_tensors([torch.randn(shape, generator=generator, device=device) for shape in shapes])
         step = max(1, last_step * index // (STEP_COUNT - 1))  # Covers warmup through the end of the decay.
         expected, actual = (
-            trainer.step(batch, step)._asdict() | trainer.state | trainer.dictionary.state_dict()
+            trainer.step(batch, step)._asdict() | trainer.state | trainer.pooled_state | trainer.dictionary.state_dict()
             for trainer in (eager, replayed)
         )
         for name in expected.keys() - {"candidate_count"}:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from dictlearn_kernels.adam import count_tiles
 from dictlearn_kernels.kernels import CROSSOVER_DENSITY
 
 from ..activations.forward_batches import estimate_token_bytes, get_max_batch_tokens
@@ -22,11 +23,14 @@ from ..model.precision import has_cpu_bfloat16
 from ..storage.files import require_space
 from ..tables import format_table
 from .inputs import SourceSpec
+from .momentum import count_slots
 from .normalization import SAMPLE_TOKENS
 
 GB = 1e9
 RUNTIME_BYTES = 0.75 * GB  # Python, torch, transformers and the text workers; or the CUDA context and NCCL.
+FEATURE_STATE_BYTES = 24  # Two norms, the tokens since the last activation, a rate and a slot.
 CANDIDATE_BYTES = 120  # The indices and values that a step stores per candidate.
+MATRIX_COPIES = 4  # A dense step updates one matrix at a time.
 DENSE_ENTRY_BYTES = 28  # Seven tensors with one value per token and feature.
 
 
@@ -74,9 +78,24 @@ def get_state_dtype(config: Config) -> torch.dtype:
     return torch.bfloat16 if config.train.state_dtype == "bfloat16" else torch.float32
 
 
-def _count_weight_bytes(spec: DictionarySpec, feature_count: int, state_dtype: torch.dtype) -> int:
-    matrix_count = sum(math.prod(get_tensor_shapes(spec, feature_count)[name]) for name in MATRIX_NAMES)
-    return state_dtype.itemsize * matrix_count + 4 * (count_parameters(spec, feature_count) - matrix_count)
+def count_state_bytes(entry: SweepEntry, config: Config, world_size: int, is_worst_rank: bool = False) -> int:
+    """Return the size of one rank's weights and optimizer state.
+
+    Args:
+        is_worst_rank: Count the first rank of a nested dictionary, which has the most features with momentum.
+    """
+    spec = entry.spec
+    feature_count, item_bytes = -(-spec.features // world_size), get_state_dtype(config).itemsize
+    shapes = [get_tensor_shapes(spec, feature_count)[name] for name in MATRIX_NAMES]
+    matrix_count = sum(map(math.prod, shapes))
+    vector_bytes = 3 * 4 * (count_parameters(spec, feature_count) - matrix_count)
+    vector_bytes += FEATURE_STATE_BYTES * spec.group_count * feature_count
+    if config.train.optimizer == "adam":
+        return vector_bytes + 3 * item_bytes * matrix_count
+    slot_count = count_slots(spec, entry.target_l0, config.batch_size)
+    slot_count = min(feature_count, slot_count if is_worst_rank and spec.nesting else -(-slot_count // world_size))
+    tile_count = sum(count * feature_count * count_tiles(width) for count, _, width in shapes)
+    return vector_bytes + item_bytes * matrix_count // feature_count * (feature_count + slot_count) + 4 * tile_count
 
 
 class ResourceEstimate(NamedTuple):
@@ -179,10 +198,10 @@ def estimate_resources(config: Config, inputs: SourceSpec, device: torch.device,
     level_count = 1 + max(len(entry.spec.nesting) for entry in entries)
     residual = 4 * batch * level_count * len(layout.writes) * layout.d_out
     state_dtype = get_state_dtype(config)
-    weights = [_count_weight_bytes(entry.spec, -(-entry.spec.features // world_size), state_dtype) for entry in entries]
     gradients = [4 * count_parameters(entry.spec, -(-entry.spec.features // world_size)) for entry in entries]
     candidates = max(2 * entry.target_l0 for entry in entries) * batch / world_size
-    step = candidates * CANDIDATE_BYTES + max(gradients) * bool(train.clip or config.sparsity.preactivation)
+    gradient_bytes = max(gradients) * bool(train.clip or config.sparsity.preactivation)
+    step = candidates * CANDIDATE_BYTES + gradient_bytes
     if is_gpu:
         # bfloat16 copies of the encoder and the batch, and the backward kernel's partial sums (2 bytes per 128 values).
         encoder = (
@@ -190,13 +209,15 @@ def estimate_resources(config: Config, inputs: SourceSpec, device: torch.device,
         )
         step += 2 * encoder * (state_dtype != layout.dtype) + residual / 2
         step += candidates * len(layout.writes) * layout.d_out / 64
+        step += encoder / layout.d_in * len(layout.writes) * 4 * count_tiles(layout.d_out)  # Partial norms.
 
     crossover = 0.0 if train.backend in ("dense", "reference") else CROSSOVER_DENSITY["triton" if is_gpu else "cpu"]
     dense_fallback = 0.0
-    for entry, gradient_bytes in zip(entries, gradients):
+    for entry in entries:
         feature_count = entry.spec.group_count * entry.spec.features
-        # A dense step also stores a full gradient.
-        dense_bytes = (DENSE_ENTRY_BYTES + 8 * (level_count - 1)) * batch * feature_count / world_size + gradient_bytes
+        matrix_bytes = 4 * entry.spec.features * max(entry.spec.group_width, layout.d_out) / world_size
+        dense_bytes = (DENSE_ENTRY_BYTES + 8 * (level_count - 1)) * batch * feature_count / world_size
+        dense_bytes += gradient_bytes + MATRIX_COPIES * matrix_bytes
         if 2 * entry.target_l0 > crossover * feature_count:
             step = max(step, dense_bytes)
         dense_fallback = max(dense_fallback, dense_bytes)
@@ -210,7 +231,9 @@ def estimate_resources(config: Config, inputs: SourceSpec, device: torch.device,
     sample = min(SAMPLE_TOKENS, fill_tokens) * token_bytes
     memory = {
         "the language model": inputs.model_bytes + 2.0 * inputs.executed_parameters * has_copy,
-        "the dictionaries and their optimizer state": 3.0 * sum(weights),
+        "the dictionaries and their optimizer state": sum(
+            count_state_bytes(entry, config, world_size, True) for entry in entries
+        ),
         # The second term is the order in which the tokens are read.
         "the buffer": 1.02 * fill_tokens * (layout.token_bytes / world_size + 16 * config.reuse),
         "batches and working space": 3 * batch * token_bytes + len(entries) * residual + max(step + forward, sample),
@@ -225,7 +248,7 @@ def estimate_resources(config: Config, inputs: SourceSpec, device: torch.device,
         state_dtype=config.train.state_dtype,
         memory=memory,
         dense_fallback_bytes=max(0.0, dense_fallback - step),
-        state_bytes=3.0 * sum(weights),
+        state_bytes=sum(count_state_bytes(entry, config, world_size) for entry in entries),
         # A ring all-gather sends (n − 1)/n of the data, and a ring all-reduce sends twice that.
         traffic_bytes=(world_size - 1)
         / world_size

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..activations.sources import Batch
 from ..config.schema import Config
 from ..dictionary.activation_functions import CandidateActivations, CandidateSearch, get_activation_type
-from ..dictionary.module import Dictionary
+from ..dictionary.module import MATRIX_NAMES, Dictionary
 from ..dictionary.serialization import SHARDED_NAMES
 from ..distributed import DistributedContext
 from .dead_features import DeadFeatureReviver
@@ -55,18 +55,14 @@ class DictionaryTrainer:
             module.spec, module.threshold, config.dictionary.bandwidth, jump_scale, target, ranks
         )
         self.penalty = SparsityPenalty(config.sparsity, target, ranks.device) if self.activation.is_penalized else None
-        self.loss: ReconstructionLoss = SquaredError(module, ranks)
-        self.optimizer = Optimizer(module, config)
+        self.optimizer = Optimizer(module, config, target, ranks)
+        self.loss: ReconstructionLoss = SquaredError(module, ranks, self.optimizer.get_bias_rate(config.batch_size))
         self.replays: ReplayCache[StepOutput] = ReplayCache(None)  # `enable_replays` turns on graph capture.
-        self.state = dict(self.optimizer.moments)
-        self.state["norms"] = self.optimizer.decoder_norms
         self.reviver = DeadFeatureReviver(module, config, target)
-        self.state["silent"] = self.reviver.tokens_since_active
-        self.sharded_keys = [key for key in self.state if key.split(".")[0] in (*SHARDED_NAMES, "norms", "silent")]
         self.sorter = FeatureSorter(module, config.step_count, ranks) if module.spec.nesting else None
-        if self.sorter:
-            self.state[COUNTS_KEY] = self.sorter.activation_counts
-            self.sharded_keys.append(COUNTS_KEY)
+        self.state = self.optimizer.state | {"silent": self.reviver.tokens_since_active}
+        self.state |= {COUNTS_KEY: self.sorter.activation_counts} if self.sorter else {}
+        self.sharded_keys = [key for key in self.state if "." not in key or key.split(".")[0] in SHARDED_NAMES]
         self.replicated_state = self.activation.state | (
             {"coefficient": self.penalty.coefficient} if self.penalty else {}
         )
@@ -119,11 +115,27 @@ class DictionaryTrainer:
         search = self._encode(batch, training=True)
         replay_key = search.replay_key and (search.replay_key, self._inputs.data_ptr(), self.loss.residual.data_ptr())
         result = self.replays.run_function(replay_key, partial(self.update_weights, search))
-        if self.sorter:
-            weights = {name: getattr(self.dictionary, name) for name in SHARDED_NAMES}
-            sharded_state = {key: self.state[key] for key in self.sharded_keys}
-            self.sorter.update_order(step, result.activation_counts, weights | sharded_state)
+        is_moved = self._sort_features(step, result.activation_counts)
+        if (pool := self.optimizer.pool) and (is_moved or pool.is_selection_due(step)):
+            pool.assign_slots(pool.find_frequent_features())
         return result._replace(candidate_count=search.candidate_count)
+
+    def _sort_features(self, step: int, activation_counts: Tensor) -> bool:
+        """Move features between the levels of a nested dictionary if that is due, and return whether it was."""
+        if not self.sorter:
+            return False
+        weights = {name: getattr(self.dictionary, name) for name in SHARDED_NAMES}
+        is_moved = self.sorter.update_order(
+            step, activation_counts, weights | {key: self.state[key] for key in self.sharded_keys}
+        )
+        if is_moved is not None and self.optimizer.pool:  # A feature may have moved to another rank's pool.
+            self.optimizer.pool.slots.masked_fill_(is_moved, -1)
+        return is_moved is not None
+
+    @property
+    def pooled_state(self) -> dict[str, Tensor]:
+        """The tensors that a checkpoint saves besides `state`. They are indexed by slot, and may be replaced."""
+        return self.optimizer.pool.moments if self.optimizer.pool else {}
 
     def update_weights(self, search: CandidateSearch) -> StepOutput:
         """Run the static part of a step: the decoder, the backward pass and the optimizer update."""
@@ -133,6 +145,7 @@ class DictionaryTrainer:
         # Unless the full gradient is required first, Adam is fused into the kernels and no gradient is stored.
         fused = not config.train.clip and not config.sparsity.preactivation
 
+        self.optimizer.start_update(result.activation_counts)
         token_weights = self.optimizer.get_token_weights(result.token_l0) / token_count
         # The weight of each candidate in the mean loss.
         weights = pattern.gather_by_token(token_weights.expand(module.spec.group_count, -1))
@@ -144,7 +157,7 @@ class DictionaryTrainer:
         if config.sparsity.preactivation:
             d_norms += config.sparsity.preactivation * pre_loss.sum_margins() / token_count
         decay = d_norms / norms.clamp(min=1e-12)
-        d_acts, grads, decoder_norms = self.loss.backward(
+        d_acts, grads = self.loss.backward(
             code, x, token_weights, decay, self.optimizer.build_adam_update("w_dec") if fused else None
         )
 
@@ -169,10 +182,9 @@ class DictionaryTrainer:
         if config.sparsity.preactivation:
             pre_loss.add_linear_gradients(grads)
         self._apply_gradients(grads)
-        norms.copy_(decoder_norms if fused else module.spec.decoder.compute_norms(module.w_dec))
         if self.penalty:
             self.penalty.rescale_thresholds(module.threshold, l0, schedule.progress)
-        self.reviver.update_features(result.activation_counts, encoder.norms, schedule)
+        self.reviver.update_features(result.activation_counts, self.optimizer.encoder_norms, schedule)
         return result
 
     def _apply_gradients(self, grads: dict[str, Tensor]) -> None:
@@ -188,12 +200,15 @@ class DictionaryTrainer:
             factor = (max_norm / self.ranks.all_reduce_sum(torch.stack(squares).sum()).sqrt()).clamp(max=1)
             grads = {name: grad.mul_(factor) for name, grad in grads.items()}
         for name, grad in grads.items():
+            adam = self.optimizer.build_adam_update(name)
             if name == "threshold":
-                self.optimizer.build_adam_update(name).update_weight(log_delta := torch.zeros_like(grad), grad)
+                adam.update_vector(log_delta := torch.zeros_like(grad), grad)
                 dictionary.threshold.mul_(log_delta.exp_())
-            else:
+            elif name in MATRIX_NAMES:
                 connectivity = dictionary.spec.encoder if name == "w_enc" else dictionary.spec.decoder
-                self.optimizer.build_adam_update(name).update_weight(getattr(dictionary, name), grad, connectivity)
+                adam.update_matrices(getattr(dictionary, name), grad, connectivity)
+            else:
+                adam.update_vector(getattr(dictionary, name), grad)
 
 
 class _PreactivationLoss(NamedTuple):

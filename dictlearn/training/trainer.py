@@ -170,7 +170,7 @@ class TrainingLoop:
         self.checkpoints.finish_write()
         for learner in self.learners:
             self._record_position(learner.dictionary)
-            tensors = [*learner.dictionary.parameters(), *learner.state.values()]
+            tensors = [*learner.dictionary.parameters(), *learner.state.values(), *learner.pooled_state.values()]
             if self.ranks.all_reduce_any(not all(tensor.sum().isfinite() for tensor in tensors)):
                 raise self._make_divergence_error(learner)
         state = {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .adam import AdamScalars, AdamUpdate
+from .adam import AdamScalars, AdamUpdate, count_tiles
 from .connectivity import LayerConnectivity
 from .kernels import KernelDispatcher
 from .patterns import SparsePattern
@@ -16,7 +16,7 @@ def find_mismatches(
     kernels: KernelDispatcher, state_dtype: torch.dtype = torch.float32, tokens: int = 300, width: int = 96
 ) -> list[str]:
     """Return the names of the results on which `kernels` differs from the reference on a small batch."""
-    group_count, feature_count = 2, 70
+    group_count, feature_count, slot_count = 2, 70, 20
     connectivity = LayerConnectivity((range(0, 2), range(1, 2)))
     generator = torch.Generator().manual_seed(0)
 
@@ -33,6 +33,9 @@ def find_mismatches(
     upstream = draw_tensor(2, tokens, width).round()  # Integers, so products with the decoder are exact in bf16 too.
     cutoff = torch.full_like(bias, round(0.6 * width**0.5) + 1 / 128)
     cutoff[0, 0] = -1e9  # One feature is active on every token.
+    cutoff[:, 1::3], decay[:, 1::3] = 1e9, 0  # These features have no gradient.
+    features = torch.arange(feature_count, dtype=torch.int32, device=kernels.device).repeat(group_count, 1)
+    slots = torch.where(features % 4 == 0, features // 4, -1)
     scalars = bias.new_tensor(AdamScalars.from_step(3, 0.1, rounding_key=5))
     results: list[dict[str, Any]] = []
     for backend in kernels.sparse, ReferenceBackend():
@@ -44,7 +47,9 @@ def find_mismatches(
         entries = pattern.sorted_by_column
         out = torch.zeros_like(upstream)
         backend.decode(pattern, pre, weight, connectivity, out)
-        adam = AdamUpdate(torch.ones_like(weight), torch.ones_like(weight), scalars, tied=tied, lr_scales=bias.abs())
+        moments = torch.ones_like(weight[:, :slot_count]), bias.new_ones(3, feature_count, count_tiles(width))
+        norms = connectivity.compute_norms(weight)
+        adam = AdamUpdate(*moments, scalars, tied=tied, lr_scales=bias.abs(), slots=slots, norms=norms)
         gradients = backend.backward(pattern, pre.round(), upstream, weight, connectivity, decay, adam, True)
         backend.scale_rows(scaled := encoder.to(state_dtype, copy=True), 1 + decay.relu() / 3, adam.rounding)
         results.append(
@@ -54,11 +59,12 @@ def find_mismatches(
                 "sums by feature": backend.sum_segments(pre, entries.order, entries.starts),
                 "reconstruction": out,
                 "sampled product": pattern.to_dense(gradients.dots),
-                "weight gradient": adam.exp_avg,
+                "first moments": adam.exp_avg,
+                "second moments": adam.exp_avg_sq,
                 "updated weights": weight,
                 "tied weights": tied,
                 "scaled weights": scaled,
-                "norms": gradients.norms,
+                "norms": norms,
             }
         )
     actual, expected = results

@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class LayerConnectivity:
 
     def compute_norms(self, weight: Tensor) -> Tensor:
         """Return [groups, features]: each feature's norm over all its matrices in `weight`."""
-        matrix_norms = torch.linalg.vector_norm(weight, dim=-1, dtype=torch.float32)
-        return torch.stack([matrix_norms[self.get_matrix_slice(group)].norm(dim=0) for group in range(len(self.spans))])
+        groups = (weight[self.get_matrix_slice(group)] for group in range(len(self.spans)))
+        return torch.stack([vector_norm(matrices, dim=-1, dtype=torch.float32).norm(dim=0) for matrices in groups])
 
     def get_index_table(self, device: torch.device) -> Tensor:
         """Return [groups, 3] for compiled kernels: the first slot, the slot count and the first matrix."""

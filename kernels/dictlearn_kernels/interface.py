@@ -18,7 +18,6 @@ class BackwardOutput(NamedTuple):
 
     dots: Tensor  # Per entry: its weight rows · its token's upstream rows, before any update. Empty unless requested.
     grad: Tensor | None  # [matrices, features, width]. None if the Adam update was fused.
-    norms: Tensor  # [groups, features]: the weight's norms, after any update.
 
 
 class Backend(Protocol):

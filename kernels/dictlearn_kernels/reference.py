@@ -72,17 +72,26 @@ class ReferenceBackend:
         dots: bool,
     ) -> BackwardOutput:
         dense = pattern.to_dense(values).to(self.dtype)
-        grad = torch.empty_like(weight, dtype=torch.float32)
         dense_dots = values.new_zeros(pattern.shape if dots else 0)
-        for index, (group, slot) in enumerate(connectivity.connections):
-            torch.mul(weight[index], decay[group, :, None], out=grad[index])
-            self._add_product(grad[index], dense[group].T, upstream[slot])
+
+        def compute_matrix_gradient(index: int, out: Tensor) -> Tensor:
+            group, slot = connections[index]
+            torch.mul(weight[index], decay[group, :, None], out=out)
+            self._add_product(out, dense[group].T, upstream[slot])
             if dots:
                 self._add_product(dense_dots[group], upstream[slot], weight[index].T)
-        if adam:
-            adam.update_weight(weight, grad, connectivity)
-        return BackwardOutput(
-            pattern.gather_from_dense(dense_dots) if dots else dense_dots,
-            None if adam else grad,
-            connectivity.compute_norms(weight),
+            return out
+
+        # An update consumes one matrix's gradient at a time.
+        connections, grad = (
+            connectivity.connections,
+            torch.empty_like(weight[: 1 if adam else None], dtype=torch.float32),
         )
+        if adam:
+            adam.update_matrices(
+                weight, (compute_matrix_gradient(i, grad[0]) for i in range(len(weight))), connectivity
+            )
+        else:
+            for index, out in enumerate(grad):
+                compute_matrix_gradient(index, out)
+        return BackwardOutput(pattern.gather_from_dense(dense_dots) if dots else dense_dots, None if adam else grad)

@@ -164,4 +164,9 @@ def test_released_formats_load_and_resume(version, tmp_path):
     run = shutil.copytree(saved / "run", tmp_path / "run")
     overrides = {"train.optimizer": "adam"} if version == 1 else {}  # format 1 has no other optimizer
     dictlearn.train(dictlearn.load_config(run / "config.yaml", overrides), run, activations=expected["x"])
-    torch.testing.assert_close(dictlearn.load(run).state_dict(), module.state_dict(), atol=1e-4, rtol=1e-4)
+    resumed, x = dictlearn.load(run), expected["x"]
+    if version in (2, 3):  # Their moments become row-wise, so the remaining steps differ.
+        errors = [(d.decode(d.encode(x)) - x).square().sum() for d in (resumed, module)]
+        assert errors[0] < 1.01 * errors[1]
+    else:
+        torch.testing.assert_close(resumed.state_dict(), module.state_dict(), atol=1e-4, rtol=1e-4)

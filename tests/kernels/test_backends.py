@@ -10,6 +10,7 @@ from support import DEVICE
 
 BACKENDS = ["reference", "dense", "cpu", "cpu-screened", "triton"]
 CAUSAL = LayerConnectivity((range(0, 3), range(1, 3), range(2, 3)))
+CHECK_TOKENS = 40 if DEVICE == "cpu" else 300  # The interpreter takes 0.1 s for each token.
 # (connectivity, token_count, feature_count, width)
 SHAPES = [
     (CAUSAL, 1, 1, 1),
@@ -91,6 +92,7 @@ def check_backend(kernels, connectivity, token_count, feature_count, width, cuto
     site_count = min(map(len, connectivity.spans))
     tied = to_device(torch.zeros(group_count, feature_count, site_count * width))
     lr_scales, previous_weight = torch.rand(group_count, feature_count), weight.detach().clone()
+    norms = connectivity.compute_norms(fused_weight)
     for step in 1, 2:
         grad = kernels.backward(pattern, values, to_device(upstream), fused_weight, connectivity, to_device(decay)).grad
         adam = AdamUpdate(
@@ -98,6 +100,7 @@ def check_backend(kernels, connectivity, token_count, feature_count, width, cuto
             to_device(torch.tensor(AdamScalars.from_step(step, 0.1, eps=0.1))),
             tied=tied,
             lr_scales=to_device(lr_scales),
+            norms=norms,
         )
         gradients = kernels.backward(
             pattern, values, to_device(upstream), fused_weight, connectivity, to_device(decay), adam
@@ -117,11 +120,11 @@ def check_backend(kernels, connectivity, token_count, feature_count, width, cuto
         for group in range(group_count)
     ]
     assert_close(tied, torch.stack(deltas), tolerance)
-    norms = [
+    expected_norms = [
         weight[connectivity.get_matrix_slice(group)].detach().square().sum((0, 2)).sqrt()
         for group in range(group_count)
     ]
-    assert_close(gradients.norms, torch.stack(norms), tolerance)
+    assert_close(norms, torch.stack(expected_norms), tolerance)
     return entry_mask
 
 
@@ -188,7 +191,7 @@ def test_candidate_buffer_grows_on_overflow():
 
 @pytest.mark.parametrize(
     ("shape", "cutoff"),
-    [((CAUSAL, 20, 5, 40), 0.5), ((CAUSAL, 20, 5, 19), 0.5), ((LayerConnectivity((range(2),)), 140, 37, 136), -0.3)],
+    [((CAUSAL, 20, 5, 40), 0.5), ((CAUSAL, 20, 5, 19), 0.5), ((LayerConnectivity((range(2),)), 140, 37, 136), 1.0)],
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.slow
@@ -229,9 +232,9 @@ def test_cpu_backend_is_independent_of_thread_count():
 @pytest.mark.slow
 def test_startup_check_reports_only_mismatched_results(monkeypatch, dtype, bfloat16_as_on_a_gpu):
     kernels = create_kernels("triton", dtype)
-    assert find_mismatches(kernels) == []
+    assert find_mismatches(kernels, tokens=CHECK_TOKENS) == []
     monkeypatch.setattr(kernels.sparse, "decode", lambda *arguments: None)
-    assert find_mismatches(kernels) == ["reconstruction"]
+    assert find_mismatches(kernels, tokens=CHECK_TOKENS) == ["reconstruction"]
 
 
 @pytest.mark.skipif(

@@ -9,6 +9,7 @@ import torch
 from dictlearn import load_config
 from dictlearn.activations.sources import Batch
 from dictlearn.distributed import DistributedContext
+from dictlearn.training import momentum
 from dictlearn.training.optimizer import L0_CLIP_RATIO
 from dictlearn.training.train_step import JUMP_GRADIENT_SCALE, DictionaryTrainer
 from dictlearn_kernels import KernelDispatcher
@@ -91,7 +92,8 @@ CASES = [
 
 @pytest.mark.parametrize(("kind", "options", "settings"), CASES)
 @pytest.mark.parametrize("backend", ["reference", "dense", "cpu", "triton"])
-def test_step_gradients_match_autograd(backend, kind, options, settings):
+def test_step_gradients_match_autograd(backend, kind, options, settings, monkeypatch):
+    monkeypatch.setattr(momentum, "FEATURES_PER_SLOT", 1)  # Every feature has a first moment, which shows its gradient.
     device = torch.device(DEVICE if backend == "triton" else "cpu")
     dictionary = random_dictionary(kind, layers=(0, 1), features=7, width=8, **options)
     torch.manual_seed(0)
@@ -99,8 +101,23 @@ def test_step_gradients_match_autograd(backend, kind, options, settings):
     batch.inputs[:, 2:] *= 0.4  # the first two tokens then have a far higher L0 than the rest
     batch.inputs[:, :2] *= 2
     exact = {name: tensor.detach().double().requires_grad_() for name, tensor in dictionary.named_parameters()}
+    (first_bias_grad,) = torch.autograd.grad(compute_dense_loss(dictionary, exact, batch, settings), exact["b_dec"])
+
+    fixed = {"sparsity.control": "fixed", "sparsity.coefficient": COEFFICIENT, "dictionary.bandwidth": BANDWIDTH}
+    dictionary.to(device).kernels = KernelDispatcher(device, backend, crossover=None if backend == "dense" else 1.0)
+    learner = DictionaryTrainer(
+        "d", dictionary, load_config(fixed | settings), TARGET, DistributedContext(device=device)
+    )
+    if pool := learner.optimizer.pool:
+        pool.assign_slots(torch.ones_like(pool.slots, dtype=torch.bool))
+    learner.step(Batch(*(tensor.to(device) for tensor in batch)), 1)
+
+    if pool:  # b_dec moves halfway to its optimum first, and the other gradients are taken there
+        exact["b_dec"] = dictionary.b_dec.detach().cpu().double().requires_grad_()
     compute_dense_loss(dictionary, exact, batch, settings).backward()
     grads = {name: tensor.grad for name, tensor in exact.items() if tensor.grad is not None}
+    if pool:
+        torch.testing.assert_close(grads.pop("b_dec"), first_bias_grad / 2, atol=1e-4, rtol=1e-4)
     if "dictionary.activation" in settings:
         del grads["threshold"]
     else:
@@ -108,18 +125,11 @@ def test_step_gradients_match_autograd(backend, kind, options, settings):
     if "train.clip" in settings:
         norm = torch.cat([tensor.flatten() for tensor in grads.values()]).norm()
         grads = {name: tensor / norm for name, tensor in grads.items()}
-
-    fixed = {"sparsity.control": "fixed", "sparsity.coefficient": COEFFICIENT, "dictionary.bandwidth": BANDWIDTH}
-    dictionary.to(device).kernels = KernelDispatcher(device, backend, crossover=None if backend == "dense" else 1.0)
-    learner = DictionaryTrainer(
-        "d", dictionary, load_config(fixed | settings), TARGET, DistributedContext(device=device)
-    )
-    learner.step(Batch(*(tensor.to(device) for tensor in batch)), 1)
-    assert len(grads) >= 4
+    assert len(grads) >= 3
     for name, grad in grads.items():  # after one step, Adam's first moment is 1 − β₁ times the gradient
         assert grad.any()
         torch.testing.assert_close(
-            learner.state[f"{name}.mean"].cpu().double() / (1 - learner.optimizer.betas[0]),
+            (learner.state | learner.pooled_state)[f"{name}.mean"].cpu().double() / (1 - learner.optimizer.betas[0]),
             grad,
             atol=1e-4,
             rtol=1e-4,

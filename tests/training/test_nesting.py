@@ -62,6 +62,7 @@ def test_sorting_permutes_whole_features_by_frequency(kind, monkeypatch):
         for step, batch in enumerate(batches, 1):
             trainers[-1].step(batch, step)
     actual, expected = (trainer.state | trainer.dictionary.state_dict() for trainer in trainers)
+    del expected["momentum_slots"]  # A sort also selects the features with momentum again.
     order = (actual["b_enc"][..., None] == expected["b_enc"][:, None]).int().argmax(2)
     counts = expected.pop("activation_counts").gather(1, order)
     assert (order != torch.arange(24)).any() and (order.sort().values == torch.arange(24)).all()
@@ -78,10 +79,13 @@ def test_sorting_permutes_whole_features_by_frequency(kind, monkeypatch):
 def test_nested_checkpoint_without_activation_counts_resumes(tmp_path, monkeypatch):
     x, _ = make_activations(layers=1)
     config = {"dictionary": {"kind": "sae", "features": 48, "target_l0": 4, "nesting": [12]}, "train.batch_size": 128}
+    config["train.optimizer"] = "adam"  # Its state is otherwise that of format 3.
     write_shard = checkpoints.write_shard
 
     def write_without_counts(directory, stem, tensors, sharded, features):
-        tensors = {name: tensor for name, tensor in tensors.items() if name != "activation_counts"}
+        tensors = {
+            name: tensor for name, tensor in tensors.items() if name not in ("activation_counts", "encoder_norms")
+        }
         write_shard(directory, stem, tensors, [name for name in sharded if name in tensors], features)
 
     with monkeypatch.context() as patch:

@@ -28,10 +28,10 @@ def read_fvu(directory):
     return json.loads((directory / "summary.json").read_text())["wcc-200"]["fvu"]
 
 
-def test_checkpoint_has_planned_six_bytes_per_parameter(bfloat16_settings, run_directory):
+def test_checkpoint_has_planned_dtypes_and_size(bfloat16_settings, run_directory):
     tensors = {name: t for file in run_directory.glob("checkpoints/*/*/*s") for name, t in load_file(file).items()}
     bfloat16_names = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16}
-    assert bfloat16_names == {matrix + suffix for matrix in ("w_enc", "w_dec") for suffix in ("", ".mean", ".square")}
+    assert bfloat16_names == {matrix + suffix for matrix in ("w_enc", "w_dec") for suffix in ("", ".mean")}
     planned_bytes = estimate_run(dictlearn.load_config(bfloat16_settings), 1).state_bytes
     assert planned_bytes == pytest.approx(sum(tensor.nbytes for tensor in tensors.values()), rel=0.04)
 

@@ -142,7 +142,7 @@ def capture_without_gpu(function):
 
 def capture_with_frozen_lr(function):
     """Simulate a learning rate passed as a Python scalar, which a CUDA graph would freeze at capture."""
-    lr = function.func.__self__.optimizer.build_adam_update("b_dec").scalars
+    lr = function.func.__self__.optimizer.build_adam_update("b_enc").scalars
     captured_lr = lr.clone()
     return lambda: (lr.copy_(captured_lr), function())[1]
 

@@ -22,7 +22,7 @@ MIN_TILE_TOKENS = 256  # Below this, packing the weights dominates the product.
 MIN_SCREENED_TOKENS = 32  # Fewer tokens do not amortize quantizing the weights.
 SCREENED_WIDTHS = range(2, 1 << 17)  # torch misreads int8 rows of width 1, and a longer sum may overflow int32.
 MAX_SCREENED_FRACTION = 0.15  # If more entries pass the screen, an fp32 product is cheaper than checking them.
-ADAM_COST = 12  # The cost of updating one row, in entries. It balances the load across threads.
+ADAM_COST = 6  # The cost of updating one row, in entries. It balances the load across threads.
 
 
 def _sync_thread_count() -> int:
@@ -147,17 +147,18 @@ class CpuBackend:
         assert exp_avg is not None and exp_avg_sq is not None
         tied = adam.tied if adam and adam.tied is not None else weight[:0]
         lr_scales = adam.get_lr_scales(group_count) if adam else decay
-        scalars = np.array((*adam.betas, *adam.scalars.numpy()[:3]) if adam else (), np.float32)
+        slots = _flatten(adam.slots) if adam and adam.slots is not None else np.empty(0, np.int32)
+        scalars = np.array((*adam.betas, *adam.scalars.numpy()[:3], adam.max_step) if adam else (), np.float32)
         sorted_dots, squared_norms = loops.backward(
             starts, token, sorted_values, _view_rows(upstream), _view_rows(weight),
             connectivity.get_index_table(weight.device).numpy(), _flatten(decay),
-            _view_rows(exp_avg), _view_rows(exp_avg_sq),
+            _view_rows(exp_avg), _view_rows(exp_avg_sq), slots,
             scalars, adam.first_feature if adam else 0, _flatten(lr_scales),
             _view_rows(tied.view(-1, weight.shape[-1])), dots, token_count, feature_count, ADAM_COST,
             _sync_thread_count(),
         )  # fmt: skip
         entry_dots = np.zeros(len(values) * dots, np.float32)
         entry_dots[order[: len(sorted_dots)]] = sorted_dots
-        return BackwardOutput(
-            torch.from_numpy(entry_dots), grad, torch.from_numpy(squared_norms).view(group_count, -1).sqrt_()
-        )
+        if adam:
+            adam.store_norms(torch.from_numpy(squared_norms))
+        return BackwardOutput(torch.from_numpy(entry_dots), grad)

@@ -10,6 +10,7 @@ from numba import njit, prange
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import float32, ndarray
 
+from ..adam import TILE_WIDTH
 from ..rounding import MEAN_SHIFT, SQUARE_SHIFT, WEIGHT_SHIFT
 from .rounding import hash_bits, hash_row, round_like, to_float32
 
@@ -209,6 +210,7 @@ def backward(
     decay: ndarray,
     exp_avg: ndarray,
     exp_avg_sq: ndarray,
+    slots: ndarray,
     adam: ndarray,
     first_feature: int,
     lr_scales: ndarray,
@@ -222,26 +224,40 @@ def backward(
     """Compute each weight row's dot products, gradient, update and norm in one pass over the row.
 
     Args:
-        adam: β₁, β₂ and the `AdamScalars`. If it is empty, the gradient is written to `exp_avg` instead.
+        slots: `AdamUpdate.slots`, or empty unless the update is row-wise.
+        adam: β₁, β₂, the `AdamScalars` and `max_step`. If it is empty, the gradient is written to `exp_avg` instead.
         tied: `AdamUpdate.tied` as [rows, width], or empty.
 
     Returns:
-        The dot products, [entries] or empty, and the squared norms, [groups·features].
+        The dot products, [entries] or empty, and the squared norms, [groups·features], which are 0 where not updated.
     """
-    width, tied_sites = weight.shape[1], len(tied) // len(decay)
+    width, tied_sites, is_row_wise = weight.shape[1], len(tied) // len(decay), len(slots) > 0
+    slot_count, tile_count = len(exp_avg) * feature_count // len(weight), (width + TILE_WIDTH - 1) // TILE_WIDTH
     dots = np.zeros(len(token), float32)
     squared_norms = np.zeros(len(decay), float32)
-    cost = starts + row_cost * np.arange(len(starts))
+    is_written, cost = np.ones(len(decay), np.bool_), np.zeros(len(starts), np.int64)
+    for column in range(len(decay)):
+        if is_row_wise and slots[column] < 0 and decay[column] == 0:
+            is_written[column] = False
+            for i in range(starts[column], starts[column + 1]):
+                is_written[column] |= values[i] != 0
+        cost[column + 1] = cost[column] + starts[column + 1] - starts[column] + row_cost * is_written[column]
     for thread in prange(thread_count):
-        grad = np.empty(width, float32)
+        grad_tiles, rate_tiles = (
+            np.zeros((tile_count, TILE_WIDTH), float32),
+            np.zeros((tile_count, TILE_WIDTH), float32),
+        )
+        grad, rates = grad_tiles.reshape(-1), rate_tiles.reshape(-1)
         for group in range(len(table)):
             low, high = cost[group * feature_count], cost[(group + 1) * feature_count]
-            begin = np.searchsorted(cost, low + (high - low) * thread // thread_count)
-            end = np.searchsorted(cost, low + (high - low) * (thread + 1) // thread_count)
+            begin = np.searchsorted(cost, low + (high - low) * thread // thread_count, side="right") - 1
+            end = np.searchsorted(cost, low + (high - low) * (thread + 1) // thread_count, side="right") - 1
             for k in range(table[group, 1]):  # One slot at a time, so that its rows stay in cache.
-                base = (table[group, 0] + k) * token_count
-                for column in range(begin, end):
-                    row, last = (table[group, 2] + k - group) * feature_count + column, starts[column + 1] - 1
+                base, matrix = (table[group, 0] + k) * token_count, table[group, 2] + k
+                for column in range(begin, min(end, (group + 1) * feature_count)):
+                    if cost[column + 1] == cost[column]:
+                        continue
+                    row, last = (matrix - group) * feature_count + column, starts[column + 1] - 1
                     column_decay = decay[column]
                     for j in range(width):
                         grad[j] = column_decay * to_float32(weight[row, j])
@@ -263,36 +279,54 @@ def backward(
                         dots[i1] += s1 * float32(i1 > i)
                         dots[i2] += s2 * float32(i2 > i1)
                         dots[i3] += s3 * float32(i3 > i2)
-                    squared_norm = float32(0)
-                    if len(adam):
-                        beta1, beta2, lr, eps = adam[0], adam[1], adam[2] * lr_scales[column], adam[3]
-                        feature = first_feature + column - group * feature_count
-                        row_hash = hash_row(np.int64(adam[4]), table[group, 2] + k, feature)
-                        for j in range(width):
-                            g, noise = grad[j], hash_bits(row_hash + j)
-                            m = g + beta1 * (to_float32(exp_avg[row, j]) - g)
-                            v = beta2 * to_float32(exp_avg_sq[row, j]) + (float32(1) - beta2) * g * g
-                            grad[j] = lr * m / (np.sqrt(v) + eps)
-                            m, v = (
-                                float32(0) if abs(m) < FLUSH_THRESHOLD else m,
-                                float32(0) if v < FLUSH_THRESHOLD else v,
-                            )
-                            exp_avg[row, j] = round_like(exp_avg[row, j], m, noise >> MEAN_SHIFT)
-                            exp_avg_sq[row, j] = round_like(exp_avg_sq[row, j], v, noise >> SQUARE_SHIFT)
-                            new_value = to_float32(weight[row, j]) - grad[j]
-                            updated = round_like(weight[row, j], new_value, noise >> WEIGHT_SHIFT)
-                            weight[row, j] = updated
-                            squared_norm += to_float32(updated) * to_float32(updated)
-                        if k < tied_sites:
-                            tied_row = column * tied_sites + k
-                            for j in range(width):
-                                new_value, noise = to_float32(tied[tied_row, j]) - grad[j], hash_bits(row_hash + j)
-                                tied[tied_row, j] = round_like(tied[tied_row, j], new_value, noise >> MEAN_SHIFT)
-                    else:
+                    if not len(adam):
                         for j in range(width):
                             exp_avg[row, j] = grad[j]
-                            squared_norm += to_float32(weight[row, j]) * to_float32(weight[row, j])
+                    if not len(adam) or not is_written[column]:
+                        continue
+
+                    beta1, beta2, lr, eps = adam[0], adam[1], adam[2] * lr_scales[column], adam[3]
+                    feature = column - group * feature_count
+                    row_hash = hash_row(np.int64(adam[4]), matrix, first_feature + feature)
+                    slot = np.int64(slots[column]) if is_row_wise else feature
+                    if is_row_wise:
+                        clipping_factor = float32(slot < 0) / adam[5]
+                        for tile in range(tile_count):
+                            square_sum = float32(0)
+                            for j in range(TILE_WIDTH):
+                                square_sum += grad_tiles[tile, j] * grad_tiles[tile, j]
+                            mean_square = square_sum / float32(min(TILE_WIDTH, width - tile * TILE_WIDTH))
+                            v = to_float32(exp_avg_sq[row, tile]) + (float32(1) - beta2) * mean_square
+                            exp_avg_sq[row, tile] = round_like(exp_avg_sq[row, tile], v, 0)
+                            rate = lr / max(np.sqrt(v) + eps, np.sqrt(mean_square) * clipping_factor)
+                            for j in range(TILE_WIDTH):
+                                rate_tiles[tile, j] = rate
+                    else:
+                        for j in range(width):
+                            v = beta2 * to_float32(exp_avg_sq[row, j]) + (float32(1) - beta2) * grad[j] * grad[j]
+                            rates[j] = lr / (np.sqrt(v) + eps)
+                            v, noise = float32(0) if v < FLUSH_THRESHOLD else v, hash_bits(row_hash + j)
+                            exp_avg_sq[row, j] = round_like(exp_avg_sq[row, j], v, noise >> SQUARE_SHIFT)
+                    if slot >= 0:
+                        mean_row = matrix * slot_count + slot
+                        for j in range(width):
+                            m = grad[j] + beta1 * (to_float32(exp_avg[mean_row, j]) - grad[j])
+                            grad[j] = m
+                            m, noise = float32(0) if abs(m) < FLUSH_THRESHOLD else m, hash_bits(row_hash + j)
+                            exp_avg[mean_row, j] = round_like(exp_avg[mean_row, j], m, noise >> MEAN_SHIFT)
+                    squared_norm = float32(0)
+                    for j in range(width):
+                        new_value, noise = to_float32(weight[row, j]) - rates[j] * grad[j], hash_bits(row_hash + j)
+                        updated = round_like(weight[row, j], new_value, noise >> WEIGHT_SHIFT)
+                        weight[row, j] = updated
+                        squared_norm += to_float32(updated) * to_float32(updated)
                     squared_norms[column] += squared_norm
+                    if k < tied_sites:
+                        tied_row = column * tied_sites + k
+                        for j in range(width):
+                            new_value = to_float32(tied[tied_row, j]) - rates[j] * grad[j]
+                            noise = hash_bits(row_hash + j)
+                            tied[tied_row, j] = round_like(tied[tied_row, j], new_value, noise >> MEAN_SHIFT)
     return dots[: len(token) * compute_dots], squared_norms
 
 
