@@ -52,13 +52,13 @@ study-%: runs/%/text.jsonl
 	  --data.source $< --out runs/$*/run
 	$(BIN)/python -m analysis.feature_families runs/$*/run --text $< --only character_count line_width --causal-tokens 12k
 
-PYTEST = $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST = $(BIN)/python -m pytest --quiet --numprocesses 2 --no-loadscope-reorder
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --dist loadfile -m "not slow"
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) --dist loadgroup -m slow
 
 test-all: test test-slow
 

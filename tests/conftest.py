@@ -12,6 +12,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import dictlearn
 from support import PYTHIA, read_prose, tiny_model, tiny_tokenizer, write_rows
 
+SLOW_FIXTURES = {"pythia_run", "pythia_job"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, send the tests of a slow fixture to one worker, so that it is built once."""
+    for item in items:
+        for name in SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
+
 
 @pytest.fixture(scope="session")
 def tiny_directory(tmp_path_factory):

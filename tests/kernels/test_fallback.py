@@ -1,6 +1,7 @@
 """Training starts on any device: settings follow from the target, and a failing kernel gives way to dense products."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -70,6 +71,7 @@ def test_dense_backend_launches_no_triton_kernel(monkeypatch):
 )
 def test_startup_check_falls_back_with_one_line(attribute, replacement, reason, monkeypatch, caplog):
     write_candidates = encode.write_candidates
+    monkeypatch.setattr(backend, "find_mismatches", partial(find_mismatches, tokens=20, width=16))
     monkeypatch.setattr(encode, attribute, replacement or (lambda x, *rest: write_candidates(-x, *rest)))
     assert {backend.create_verified_kernels(torch.device(DEVICE)).name for _ in range(2)} == {"dense"}
     assert len(caplog.text.splitlines()) == 1 and reason in caplog.text
