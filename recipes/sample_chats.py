@@ -7,10 +7,10 @@ from collections import Counter
 
 import numpy as np
 import torch
-from tqdm import trange
 
 from dictlearn import LanguageModel
 from dictlearn.errors import run_command
+from dictlearn.progress import ProgressBar
 from dictlearn.storage.outputs import create_output_directory
 from dictlearn.text.corpus import open_corpus
 
@@ -44,7 +44,7 @@ def main() -> None:
         create_output_directory(arguments.out) as directory,
         (directory / "chats.jsonl").open("w", encoding="utf-8") as file,
     ):
-        for first in trange(0, arguments.chats, BATCH_SIZE):
+        for first in ProgressBar("Sampling chats", range(0, arguments.chats, BATCH_SIZE), unit="batch"):
             batch_topics = rng.choice(topics, min(BATCH_SIZE, arguments.chats - first))
             requests = [rng.choice(REQUEST_TEMPLATES).format(topic) for topic in batch_topics]
             chats = [[{"role": "user", "content": request}] for request in requests]
