@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -65,21 +66,19 @@ def test_families_command_finds_causal_count_and_width_features(pythia_run):
             for member in members
         )
     features = dictlearn.Features(pythia_run / "dictionaries/wcc-256")
-    model, strongest = (
-        features.model,
-        max(results["dictionaries"]["wcc-256"]["line_width"], key=lambda member: member["effect"]),
-    )
+    model, newline_ids = features.model, get_vocabulary(features.model).newline_ids
     text = split_passages(model, None, None, features.spec.corpora, 9000).confirmation
-    evaluator, newline_ids = (
-        InterventionEvaluator(model, list(generate_batches(model, WRAPPED, text, 9000)), WRAPPED.behaviour),
-        get_vocabulary(model).newline_ids,
+    evaluator = InterventionEvaluator(model, list(generate_batches(model, WRAPPED, text, 9000)), WRAPPED.behaviour)
+    # A width feature may also mark the newline itself. Zero is then no width at all, so patch in two real widths.
+    strongest = max(results["dictionaries"]["wcc-256"]["line_width"], key=lambda member: member["effect"])
+    feature, curve = (strongest["layer"], strongest["feature"]), strongest["curve"]
+    narrow, wide = (
+        evaluator.measure_effect(
+            features.clamp({feature: float(np.interp(width, curve["x"], curve["mean"]))}, newline_ids)
+        ).newline_log_odds
+        for width in (15, 70)
     )
-    feature, peak = (strongest["layer"], strongest["feature"]), max(filter(None, strongest["curve"]["mean"]))
-    ablated, steered = (
-        evaluator.measure_effect(intervention).newline_log_odds
-        for intervention in (features.ablate([feature], newline_ids), features.steer({feature: peak}, newline_ids))
-    )
-    assert abs(steered.value) > steered.error and ablated.value * steered.value < 0
+    assert narrow.value - wide.value > narrow.error + wide.error
     assert (
         results["dictionaries"]["wcc-256"]["break_predictor"] == []
         and results["nearest"]["wcc-256"]["break_predictor"][0]["failure"]
