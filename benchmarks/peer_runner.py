@@ -34,19 +34,23 @@ class PeerSettings(NamedTuple):
 
 
 def tokenize_text(settings: PeerSettings) -> Any:
-    """Tokenize as much of the text as the run needs, on every core, into rows of CONTEXT ids."""
+    """Tokenize as much of the text as the run needs, on every core, into rows of CONTEXT ids.
+
+    A row starts with the special token, which the peers exclude. Otherwise they would train on the attention sink.
+    """
     import datasets
     from transformers import AutoTokenizer
 
     tokenizer, row_count = AutoTokenizer.from_pretrained(settings.model), settings.token_count // CONTEXT
+    special_id, text_length = tokenizer.eos_token_id, CONTEXT - 1
     rows: list[list[int]] = []
     ids: list[int] = []
     with open(settings.text_path, encoding="utf-8") as file:
         while len(rows) < row_count and (lines := file.readlines(1 << 20 if DEVICE == "cpu" else 1 << 23)):
             for encoding in tokenizer.backend_tokenizer.encode_batch_fast([json.loads(line)["text"] for line in lines]):
-                ids += [tokenizer.eos_token_id, *encoding.ids]
-            stop = len(ids) // CONTEXT * CONTEXT
-            rows += [ids[start : start + CONTEXT] for start in range(0, stop, CONTEXT)]
+                ids += [special_id, *encoding.ids]
+            stop = len(ids) // text_length * text_length
+            rows += [[special_id, *ids[start : start + text_length]] for start in range(0, stop, text_length)]
             del ids[:stop]
     return datasets.Dataset.from_dict({"input_ids": rows[:row_count]}).with_format("torch")
 
