@@ -8,7 +8,7 @@ from ..config.schema import DEVICE_SETTINGS, OPERATIONAL_SETTINGS
 from ..errors import UserError
 from .files import read_json, write_json
 
-RUN_FORMAT_VERSION = 4  # of run.json and of checkpoints
+RUN_FORMAT_VERSION = 5  # of run.json and of checkpoints
 
 
 @dataclass

@@ -18,7 +18,7 @@ from ..storage.files import get_temporary_path, read_json, sync_tree, write_json
 from ..storage.run_directory import RunDirectory
 from ..storage.run_manifest import RUN_FORMAT_VERSION
 from ..storage.shards import ShardedTensorReader, write_shard
-from .migrations import read_format_3_state
+from .migrations import read_full_moments
 from .optimizer import ENCODER_NORMS_KEY
 from .run_writer import commit_collectively
 from .train_step import DictionaryTrainer
@@ -49,7 +49,7 @@ def restore_checkpoint(checkpoint: Path, learner: DictionaryTrainer) -> None:
     if ENCODER_NORMS_KEY in reader.files[0].entries:
         reader.read_into(learner.state, dictionary.local_feature_range)
     else:
-        read_format_3_state(reader, learner)
+        read_full_moments(reader, learner)
     if learner.optimizer.pool:
         learner.optimizer.pool.read_moments(reader)
 

@@ -76,8 +76,8 @@ def _upgrade_v1_state(state: dict[str, Any], history: dict[str, Any]) -> dict[st
     return state | {"history": history, "steps": None, "warm_from": 0}
 
 
-def read_format_3_state(reader: ShardedTensorReader, trainer: DictionaryTrainer) -> None:
-    """Read the optimizer state of format versions 1 to 3, which has both moments of every weight.
+def read_full_moments(reader: ShardedTensorReader, trainer: DictionaryTrainer) -> None:
+    """Read the optimizer state of format versions 1 to 4, which has both moments of every weight.
 
     A tile's second moment is the mean of its weights'. The features with the largest encoder moments keep their first
     moments, for `MomentumPool.read_moments`. Counts that the checkpoint predates start at 0.

@@ -166,6 +166,7 @@ def test_panel_rows_sum_to_the_models_value(saved, visit):
 def test_search_selection_and_dashboard_link(saved, visit):
     page, node_id = visit(saved.path), saved.groups[1][1]
     feature, initial_heading = "/".join(node_id.split("_")[:2]), page.inner_text("#panel > h3")
+    page.set_viewport_size({"width": 1200, "height": 400})  # The panel must be taller than the window to scroll.
     assert page.evaluate("panel.scrollTop = 10, panel.scrollTop") == 10
     page.get_by_label("Search nodes").fill("LATE")
     assert len(read_rows(page, "#matches")) == len(saved.groups[1]) - 1

@@ -165,7 +165,7 @@ def test_released_formats_load_and_resume(version, tmp_path):
     overrides = {"train.optimizer": "adam"} if version == 1 else {}  # format 1 has no other optimizer
     dictlearn.train(dictlearn.load_config(run / "config.yaml", overrides), run, activations=expected["x"])
     resumed, x = dictlearn.load(run), expected["x"]
-    if version in (2, 3):  # Their moments become row-wise, so the remaining steps differ.
+    if version in (2, 3, 4):  # Their moments become row-wise, so the remaining steps differ.
         errors = [(d.decode(d.encode(x)) - x).square().sum() for d in (resumed, module)]
         assert errors[0] < 1.01 * errors[1]
     else:
