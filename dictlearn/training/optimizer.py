@@ -25,7 +25,7 @@ RELATIVE_RATES = {"w_enc": 0.7, "b_enc": 8.0, "threshold": 4.0}  # Multiples of 
 L0_CLIP_RATIO = 2.0  # A token is downweighted if its L0 exceeds this multiple of the mean L0.
 ASSUMED_PRIOR_STEPS = 100_000  # Steps for which dictionary.start is assumed to have been trained.
 FULL_RATE_NORM, MIN_LR_SCALE = 0.5, 0.02  # Below FULL_RATE_NORM, the learning rate scales with the decoder norm.
-# A token's features all step together, so these limits fall with √L0, down to a minimum.
+# A token's features all step together, so these limits fall as 1/√L0, down to a minimum.
 MAX_STEP_SCALE, MIN_MAX_STEP = 6.0, 1.2  # The largest step of a row without momentum, in learning rates.
 TOP_K_RATE_SCALE, MIN_TOP_K_RATE = 4.0, 0.5  # Per-token TopK's multiplier of the learning rate, at most 1.
 MAX_BIAS_RATE, FULL_BIAS_RATE_TOKENS = 0.5, 128  # A smaller batch's mean is noisy, so its rate is lower.
