@@ -52,6 +52,7 @@ INT32_POINTERS = (
     "list_index_ptr",
     "token_ptr",
     "slots_ptr",
+    "matrix_ids_ptr",
 )
 # ADAM, PER_ELEMENT, TIED_SITES, DOTS and `is_rare`, for an encoder and a decoder: unfused, plain Adam, and row-wise.
 BACKWARD_VARIANTS = [
@@ -81,7 +82,8 @@ def list_configs(arch: int | str) -> Iterator[KernelConfig]:
         constants = {"WIDTH": width, **decode.get_launch_settings(width)}
         yield KernelConfig(f"decode {width} {name}", decode.decode_kernel, {"weight_ptr": name}, constants, False)
         constants = {"WIDTH": width, **rounding.SCALE_SETTINGS}
-        yield KernelConfig(f"scale {width} {name}", rounding.scale_rows_kernel, {"weight_ptr": name}, constants, False)
+        pointer_types = {"weight_ptr": name, "matrix_ids_ptr": "i32"}
+        yield KernelConfig(f"scale {width} {name}", rounding.scale_rows_kernel, pointer_types, constants, False)
         for counts_rows in False, True:
             constants = {"WIDTH": width, "COUNTS_ROWS": counts_rows, **encode.get_launch_settings(dtype, width, target)}
             title = f"encode {width} {name}" + " counts_rows" * counts_rows

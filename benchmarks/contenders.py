@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dictlearn.activations.sources import Batch
 from dictlearn.config.schema import Config
-from dictlearn.distributed import DistributedContext
+from dictlearn.dictionary.shard import DictionaryShard
+from dictlearn.mesh import Mesh
 from dictlearn.training.replay_check import enable_replays
 from dictlearn.training.train_step import DictionaryTrainer
 from dictlearn_kernels import KernelDispatcher
@@ -20,15 +21,15 @@ from .workload import BANDWIDTH, LEARNING_RATE, THRESHOLD, Workload
 Step = Callable[[Batch], Any]
 
 
-def create_trainer(work: Workload, backend: str = "auto", state_dtype: torch.dtype | None = None) -> DictionaryTrainer:
+def create_trainer(
+    work: Workload, backend: str = "auto", state_dtype: torch.dtype | None = None, mesh: Mesh | None = None
+) -> DictionaryTrainer:
     """Create a trainer for `work` in the device's default dtypes. `state_dtype` overrides that of the matrices."""
     overrides = {"train.learning_rate": LEARNING_RATE, "train.tokens": 10**9, "dictionary.activation": work.activation}
-    dtype = torch.bfloat16 if work.device == "cuda" else torch.float32
-    config, dictionary = Config().override(overrides), work.create_dictionary(state_dtype or dtype)
+    dtype, mesh = torch.bfloat16 if work.device == "cuda" else torch.float32, mesh or Mesh.from_device(work.device)
+    dictionary = work.create_dictionary(state_dtype or dtype, DictionaryShard.from_mesh(work.spec, mesh))
     dictionary.kernels = KernelDispatcher(work.device, backend, dtype)
-    return DictionaryTrainer(
-        "timed", dictionary, config, work.shape.l0, DistributedContext(device=torch.device(work.device))
-    )
+    return DictionaryTrainer("timed", dictionary, Config().override(overrides), work.shape.l0, mesh)
 
 
 def create_dictlearn_step(

@@ -1,4 +1,4 @@
-"""Run every GPU check and benchmark from a clone, without network access, in under 14 minutes.
+"""Run every GPU check and benchmark from a clone, without network access, in under 15 minutes.
 
 Each part runs in subprocesses with a timeout, so a failure does not stop the others. Output is streamed to --out.
 """
@@ -54,6 +54,9 @@ def list_parts(
             "checks": CommandGroup(200, [["pytest", "-q", "tests/training/test_gpu.py"], ["benchmarks.two_ranks"]]),
             "runs": CommandGroup(200, [["benchmarks.whole_run", "--cases", "tiny"]]),
             "autoencoder-step": CommandGroup(200, [[*step, "1,16,64,64,4", "--against", "eager", "--no-stages"]]),
+            "mesh-rank": CommandGroup(
+                200, [["benchmarks.mesh_rank", "--shape", "8,64,64,64,8", "--ranks", "4", "--seconds", "0.01"]]
+            ),
         }
     installed_source = str(Path(sysconfig.get_path("purelib"), "**/*.py"))  # Real text that every machine has.
     peers += ["--model", model or "random:pythia-70m", "--text", installed_source, "--features", "16384", "--l0", "60"]
@@ -65,6 +68,7 @@ def list_parts(
         "autoencoder-step": CommandGroup(80, [[*step, "gpu-tiny", "gpu-layer"]]),
         "crosscoder-step": CommandGroup(120, [[*step, "gpu-small", "gpu-large"]]),
         "deep-step": CommandGroup(60, [[*step, "gpu-deep", "--kinds", "clt", "--against"]]),
+        "mesh-rank": CommandGroup(70, [["benchmarks.mesh_rank", "--seconds", "0.5"]]),
     }
 
 

@@ -25,6 +25,7 @@ import dictlearn
 from dictlearn.activations.buffer import ActivationBuffer
 from dictlearn.config.parser import parse_positive_int
 from dictlearn.distributed import DistributedContext
+from dictlearn.mesh import Mesh
 from dictlearn.model.language_model import pad_sequences
 from dictlearn.tables import format_table
 from dictlearn.text.corpus import open_corpus
@@ -65,10 +66,11 @@ def measure_baseline_stages(
     encode = model.tokenizer.backend_tokenizer.encode_batch_fast
     tokenizer_seconds, sequences = measure_seconds(ranks, lambda: [[0, *encoding.ids] for encoding in encode(shard)])
     forward_seconds, _ = measure_seconds(ranks, lambda: run_forward_passes(model.module, sequences))
+    mesh = Mesh(world=ranks, feature_axis=ranks)
     sample_config = dictlearn.load_config(config, {"buffer.tokens": SAMPLE_TOKENS})
     with closing(resolve_inputs(sample_config, ranks, model).open_source(sample_config, Event(), None)) as source:
-        sample = ActivationBuffer(source, sample_config, ranks).sample_tokens(SAMPLE_TOKENS)
-        (trainer,) = create_trainers(config, source.layout, ranks, sample)
+        sample = ActivationBuffer(source, sample_config, mesh).sample_tokens(SAMPLE_TOKENS)
+        (trainer,) = create_trainers(config, source.layout, mesh, sample)
     batch = type(sample).from_tensors([sample.inputs[:, : config.batch_size].contiguous()])
     step_seconds, _ = measure_seconds(ranks, lambda: all(trainer.step(batch, 1 + i) for i in range(config.step_count)))
     return {"tokenizer, s": tokenizer_seconds, "forward, s": forward_seconds, "steps, s": step_seconds}

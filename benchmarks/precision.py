@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from dictlearn.activations.sources import Batch
-from dictlearn.dictionary.module import MATRIX_NAMES
+from dictlearn.dictionary.serialization import MATRIX_NAMES
 from dictlearn.tables import format_table
 from dictlearn.training.train_step import DictionaryTrainer, StepOutput
 

@@ -24,6 +24,7 @@ from dictlearn.config.parser import parse_positive_int
 from dictlearn.config.schema import Config
 from dictlearn.dictionary.fvu import RunningFVU
 from dictlearn.distributed import DistributedContext, resolve_device_type
+from dictlearn.mesh import Mesh
 from dictlearn.tables import format_table
 from dictlearn.training.inputs import resolve_inputs
 from dictlearn.training.normalization import SAMPLE_TOKENS, ActivationNormalizer
@@ -62,7 +63,7 @@ def fit_saelens(
 
     ranks, train = DistributedContext(device=torch.device(resolve_device_type(config.train.device))), config.train
     source = resolve_inputs(config, ranks, activations=tensors).open_source(config, Event(), None)
-    buffer = ActivationBuffer(source, config, ranks)
+    buffer = ActivationBuffer(source, config, Mesh.from_device(ranks.device))
     normalizer = ActivationNormalizer.from_sample(buffer.sample_tokens(SAMPLE_TOKENS))
 
     def iterate_batches() -> Iterator[Tensor]:
@@ -91,8 +92,7 @@ def train_saelens(config: Config, tensors: Tensor | None, recipe: str, lr: float
     running_fvu, active_count = RunningFVU(), 0
     with torch.no_grad():
         chunks = (
-            ShardedActivationChunk(chunk, DistributedContext())
-            for chunk in source.read_validation_chunks(config.train.eval_tokens)
+            ShardedActivationChunk(chunk, Mesh()) for chunk in source.read_validation_chunks(config.train.eval_tokens)
         )
         eval_batches = (batch for chunk in chunks for batch in chunk.read_batches(chunk.usable_indices, 4096))
         for batch in map(normalizer.normalize_batch, eval_batches):

@@ -11,6 +11,7 @@ import torch
 from dictlearn.activations.sources import Batch
 from dictlearn.config.schema import DictionaryConfig, ModelConfig
 from dictlearn.dictionary.module import Dictionary
+from dictlearn.dictionary.shard import DictionaryShard
 from dictlearn.dictionary.spec import DictionarySpec, resolve_hook_points
 from dictlearn.training.initialization import allocate_dictionary
 
@@ -37,6 +38,7 @@ SHAPES = {
     "gpu-large": Shape(12, 768, 16384, 16384, 200),
     "gpu-layer": Shape(1, 2304, 65536, 4096, 100),
     "gpu-deep": Shape(26, 2304, 16384, 4096, 100),  # Gemma-2-2B
+    "mesh-qwen3-8b": Shape(36, 4096, 32768, 8192, 360),
 }
 
 
@@ -59,30 +61,39 @@ class Workload(NamedTuple):
             else spec
         )
 
-    def create_batches(self) -> list[Batch]:
-        """Return two batches of standard normal activations, [sites, tokens, d_model]."""
+    def create_batches(self, site_count: int | None = None) -> list[Batch]:
+        """Return two batches of standard normal activations, [sites, tokens, d_model], by default of all sites."""
         generator = torch.Generator(self.device).manual_seed(1)
         stacks = dict.fromkeys([self.spec.reads, self.spec.writes])
         size = self.shape.tokens, self.shape.d_model
         return [
             Batch.from_tensors(
-                [torch.randn(len(sites), *size, generator=generator, device=self.device) for sites in stacks]
+                [
+                    torch.randn(site_count or len(sites), *size, generator=generator, device=self.device)
+                    for sites in stacks
+                ]
             )
             for _ in range(2)
         ]
 
-    def create_dictionary(self, matrix_dtype: torch.dtype = torch.float32) -> Dictionary:
+    def create_dictionary(
+        self, matrix_dtype: torch.dtype = torch.float32, shard: DictionaryShard | None = None
+    ) -> Dictionary:
         """Return a random dictionary whose encoder biases give the rates of firing_rates.json, scaled to `shape.l0`."""
         torch.manual_seed(0)
-        dictionary = allocate_dictionary(self.spec, None, torch.device(self.device), matrix_dtype)
+        spec, shard = self.spec, shard or DictionaryShard(self.spec, range(self.shape.features))
+        dictionary = allocate_dictionary(shard, torch.device(self.device), matrix_dtype)
         quantiles = json.loads(Path(__file__).with_name("firing_rates.json").read_text())["quantiles"]
-        levels = np.random.default_rng(0).permutation(np.linspace(0, 1, dictionary.b_enc.numel()))
+        levels = np.random.default_rng(0).permutation(np.linspace(0, 1, spec.group_count * spec.features))
         rates = np.interp(levels, np.linspace(0, 1, len(quantiles)), quantiles).clip(1e-7)
         for _ in range(50):
             rates = (rates * self.shape.l0 / rates.sum()).clip(max=1 - 1e-6)
         dictionary.w_enc.normal_(0, PREACTIVATION_STD / dictionary.spec.group_width**0.5)
         dictionary.w_dec.normal_(0, 0.1 / dictionary.spec.d_out**0.5)
         dictionary.threshold.fill_(THRESHOLD)
-        z_scores = torch.special.ndtri(torch.from_numpy(rates)).view_as(dictionary.b_enc).to(dictionary.b_enc)
-        dictionary.b_enc.copy_(THRESHOLD + z_scores * self.spec.encoder.compute_norms(dictionary.w_enc))
+        local_rates = rates.reshape(spec.group_count, -1)[
+            list(shard.groups), shard.features.start : shard.features.stop
+        ]
+        z_scores = torch.special.ndtri(torch.from_numpy(local_rates)).to(dictionary.b_enc)
+        dictionary.b_enc.copy_(THRESHOLD + z_scores * shard.encoder.compute_norms(dictionary.w_enc))
         return dictionary

@@ -17,12 +17,13 @@ from .dictionary.loading import find_device
 from .dictionary.module import Dictionary
 from .distributed import DistributedContext
 from .errors import UserError
+from .mesh import Mesh
 from .model.language_model import LanguageModel
 from .training.config_resolution import load_config, resolve_config
 from .training.initialization import create_trainers
 from .training.inputs import resolve_inputs
 from .training.normalization import SAMPLE_TOKENS
-from .training.resource_estimate import expand_sweep
+from .training.sweep import expand_sweep
 from .training.warm_start import check_warm_start, find_unread_position
 
 
@@ -54,7 +55,7 @@ class ActivationIterator:
         self.config = resolve_config(config, inputs, ranks.device, ranks.world_size)
         source = inputs.open_source(self.config, Event(), None)
         self._buffer = ActivationBuffer(
-            source, self.config, ranks, BufferState(find_unread_position(self.config, source))
+            source, self.config, Mesh.from_device(ranks.device), BufferState(find_unread_position(self.config, source))
         )
         self._generator = torch.Generator().manual_seed(config.seed)
         self._remaining_count = len(self)
@@ -84,16 +85,16 @@ class ActivationIterator:
         Raises:
             UserError: If the config describes several dictionaries, or the iterator is exhausted or closed.
         """
-        config, layout, ranks = self.config, self._buffer.source.layout, self._buffer.ranks
+        config, layout, mesh = self.config, self._buffer.source.layout, self._buffer.mesh
         if not self._remaining_count:
             raise UserError("the iterator is exhausted or closed; call create_dictionary before the last batch")
-        if len(entries := expand_sweep(config, layout, ranks.world_size)) > 1:
+        if len(entries := expand_sweep(config, layout, 1)) > 1:
             raise UserError(f"dictionary.features, target_l0 and seeds give {len(entries)} dictionaries, expected 1")
         if config.dictionary.start:
             check_warm_start(config, entries[0].spec, layout)
-        (trainer,) = create_trainers(config, layout, ranks, self._buffer.sample_tokens(SAMPLE_TOKENS))
+        (trainer,) = create_trainers(config, layout, mesh, self._buffer.sample_tokens(SAMPLE_TOKENS))
         # The trainer's kernels round to train.dtype, and `Dictionary.forward` computes in float32.
-        trainer.dictionary.kernels = create_verified_kernels(ranks.device, config.train.backend)
+        trainer.dictionary.kernels = create_verified_kernels(mesh.device, config.train.backend)
         return trainer.dictionary.requires_grad_()
 
     def close(self) -> None:

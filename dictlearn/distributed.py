@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -14,13 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .errors import Interrupted, UserError
+from .graph_breaks import run_outside_graph
 from .rendezvous import init_default_group
 
 T = TypeVar("T")
-
-# An all-to-all gather sends `world_size` copies of each shard. Shards of a random batch are below
-# MAX_SHARD_RATIO times their mean length plus SHARD_LENGTH_MARGIN; a longer one is broadcast instead.
-MAX_SHARD_RATIO, SHARD_LENGTH_MARGIN = 1.5, 32
+Wait = Callable[[], object]  # Returns when a collective's result can be read.
+Transfers = Sequence[tuple[int, Tensor]]  # Each is the other rank and a tensor.
 
 
 @dataclass(frozen=True)
@@ -45,55 +43,51 @@ class DistributedContext:
         self.all_reduce_sum_async(tensor)()
         return tensor
 
-    def all_reduce_sum_async(self, tensor: Tensor, wire_dtype: torch.dtype | None = None) -> Callable[[], object]:
+    def all_reduce_sum_async(self, tensor: Tensor, wire_buffer: Tensor | None = None) -> Wait:
         """Start summing `tensor` over all ranks, in place. Call the returned function before reading `tensor`.
 
         Args:
-            wire_dtype: The dtype that is sent; by default that of `tensor`.
+            wire_buffer: A tensor of the same shape, in whose dtype the values are sent.
         """
         if self.world_size == 1:
             return lambda: None
-        wire_tensor = tensor.to(wire_dtype or tensor.dtype)
-        work = dist.all_reduce(wire_tensor, group=self.group, async_op=True)
-        return lambda: (work.wait(), wire_tensor is tensor or tensor.copy_(wire_tensor))
+        sent = tensor if wire_buffer is None else wire_buffer.copy_(tensor)
+        wait = self._start_requests(lambda: [dist.all_reduce(sent, group=self.group, async_op=True)])
+        return lambda: (wait(), sent is tensor or tensor.copy_(sent))
 
-    def all_gather_concat_async(self, shard: Tensor, bounds: list[int]) -> Callable[[], Tensor]:
-        """Start concatenating the ranks' shards along dimension 1. Shards of unequal length are sent without padding.
+    def exchange_async(self, sends: Transfers, receives: Transfers) -> Wait:
+        """Start an all-to-all of contiguous tensors. Transfers between two ranks are matched in order.
 
-        Args:
-            bounds: Rank r has the indices from bounds[r] up to bounds[r + 1].
-
-        Returns:
-            A function that waits for the result, which is not contiguous.
+        Unlike `all_to_all_single`, this sends one tensor to several ranks without copying it.
         """
-        if self.world_size == 1:
-            return lambda: shard
-        lengths = [stop - start for start, stop in pairwise(bounds)]
-        rows = shard.transpose(0, 1)
-        output = rows.new_empty(bounds[-1], *rows.shape[1:])
-        if max(lengths) > MAX_SHARD_RATIO * bounds[-1] / self.world_size + SHARD_LENGTH_MARGIN:
-            parts = output.split(lengths)
-            parts[self.rank].copy_(rows)
-            requests = [
-                dist.broadcast(part, rank, self.group, async_op=True) for rank, part in enumerate(parts) if len(part)
-            ]
-        else:
-            copies, send_lengths = rows.repeat(self.world_size, 1, 1), [len(rows)] * self.world_size
-            requests = [dist.all_to_all_single(output, copies, lengths, send_lengths, self.group, async_op=True)]
+        local_sends, local_receives = ([t for rank, t in side if rank == self.rank] for side in (sends, receives))
+        for source, destination in zip(local_sends, local_receives, strict=True):
+            destination.copy_(source)
+        operations = [
+            dist.P2POp(operation, tensor, group=self.group, group_peer=rank)
+            for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
+            for rank, tensor in transfers
+            if rank != self.rank and tensor.numel()
+        ]
+        return self._start_requests(lambda: dist.batch_isend_irecv(operations)) if operations else lambda: None
 
-        def wait() -> Tensor:
-            for request in requests:
-                request.wait()
-            return output.transpose(0, 1)
+    def _start_requests(self, start: Callable[[], list[Any]]) -> Wait:
+        """Call `start`, and return a function that waits for its requests. Neither is part of a CUDA graph."""
+        requests: list[Any] = []
 
-        return wait
+        def wait_for_requests() -> None:
+            while requests:
+                requests.pop().wait()
+
+        run_outside_graph(lambda: requests.extend(start()))
+        return lambda: run_outside_graph(wait_for_requests)
 
     def all_gather_concat(self, shard: Tensor) -> Tensor:
         """Concatenate the ranks' shards, which have equal shapes, along the last dimension."""
         if self.world_size == 1:
             return shard
-        shards = [torch.empty_like(shard) for _ in range(self.world_size)]
-        dist.all_gather(shards, shard.contiguous(), self.group)
+        sent, shards = shard.contiguous(), list(shard.new_empty(self.world_size, *shard.shape))
+        self._start_requests(lambda: [dist.all_gather(shards, sent, self.group, async_op=True)])()
         return torch.cat(shards, -1)
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -136,6 +130,25 @@ def resolve_device_type(device: str) -> str:
     return "cuda" if device == "cuda" or (device == "auto" and torch.cuda.is_available()) else "cpu"
 
 
+def get_backend_name(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+@contextmanager
+def open_group(group: Any, device: torch.device) -> Iterator[DistributedContext]:
+    """Yield the context of the process group `group`, and destroy the group on exit."""
+    ranks = DistributedContext(group.rank(), group.size(), device, group)
+    try:
+        # NCCL connects in the first call, which needs every rank. A rank with nothing to exchange would skip it.
+        ranks.all_reduce_sum(torch.zeros(1, device=device))
+        yield ranks
+    except BaseException:
+        # Destroying a group waits for NCCL's pending collectives, which a failed rank never joins.
+        (dist.distributed_c10d._abort_process_group if device.type == "cuda" else dist.destroy_process_group)(group)
+        raise
+    dist.destroy_process_group(group)
+
+
 @contextmanager
 def start_ranks(device: str = "auto") -> Iterator[DistributedContext]:
     """Connect to the other ranks if torchrun started this process. The caller's default group is left unchanged."""
@@ -149,16 +162,11 @@ def start_ranks(device: str = "auto") -> Iterator[DistributedContext]:
     if world_size == 1:
         yield DistributedContext(device=local_device)
         return
-    backend = "cpu:gloo,cuda:nccl" if is_gpu else "gloo"
+    backend = get_backend_name(local_device)
     if dist.is_initialized():
         group = dist.new_group(backend=backend)  # The caller's group may have only NCCL.
     else:
         init_default_group(backend)
         group = dist.group.WORLD
-    try:
-        yield DistributedContext(dist.get_rank(), world_size, local_device, group)
-    except BaseException:
-        # Destroying a group waits for NCCL's pending collectives, which a failed rank never joins.
-        (dist.distributed_c10d._abort_process_group if is_gpu else dist.destroy_process_group)(group)
-        raise
-    dist.destroy_process_group(group)
+    with open_group(group, local_device) as ranks:
+        yield ranks

@@ -37,7 +37,7 @@ def count_calls(owner, name, key, measure):
         return inner(*arguments, **options)
     setattr(owner, name, call)
 count_calls(dist, "all_reduce", "bytes", lambda tensor: tensor.nbytes)  # a 2-rank ring sends half the tensor twice
-count_calls(dist, "all_to_all_single", "bytes", lambda output, sent, *_: sent.nbytes // 2)
+count_calls(dist, "batch_isend_irecv", "bytes", lambda ops: sum(op.tensor.nbytes for op in ops if op.op is dist.isend))
 count_calls(Worker, "submit", "passages", lambda _, name, *rest: len(rest[0]) if name == "encode_passages" else 0)
 count_calls(TokenStream, "_finish_chunk", "all_passages", lambda _, chunk: len(chunk.passages))
 dist.init_process_group("gloo")  # the caller's process group must remain usable after training
@@ -48,16 +48,21 @@ open(f"{sys.argv[-1]}-{os.environ['RANK']}.json", "w").write(json.dumps(counts))
 
 GATHERING_WORKER = """
 import itertools
+import numpy as np
 import torch
+from dictlearn.activations.buffer import ShardedActivationChunk
+from dictlearn.activations.sources import ActivationChunk, Batch
 from dictlearn.distributed import start_ranks
+from dictlearn.mesh import Mesh
 with start_ranks("cpu") as ranks:
-    for lengths in [600, 0, 0], [0, 500, 100], [210, 190, 200]:
+    for lengths in [598, 1, 1], [1, 499, 100], [210, 190, 200]:
         bounds = list(itertools.accumulate(lengths, initial=0))
-        expected = torch.arange(2 * 600 * 64).view(2, 600, 64).bfloat16()
+        expected = torch.arange(2 * 600 * 64).view(2, 600, 64).float()
         shard = expected[:, bounds[ranks.rank] : bounds[ranks.rank + 1]].contiguous()
+        chunk = ShardedActivationChunk(ActivationChunk(Batch(shard, shard)), Mesh(ranks, feature_axis=ranks))
         with torch.profiler.profile(profile_memory=True) as profile:
-            gathered = ranks.all_gather_concat_async(shard, bounds)()
-        assert torch.equal(gathered, expected)
+            gathered = chunk.start_read(np.arange(600))()
+        assert torch.equal(gathered.inputs, expected)
         assert max(event.cpu_memory_usage for event in profile.events()) < 1.1 * expected.nbytes
 """
 
@@ -83,12 +88,13 @@ def test_nodes_rejoin_with_different_restart_counts(tmp_path):
     assert (tmp_path / "failed").exists()
 
 
-def test_ranks_split_tokenization_and_send_six_bytes_per_value(settings, tmp_path):
+def test_feature_shards_split_tokenization_and_send_six_bytes_per_value(settings, tmp_path):
     job = settings | {
         "train.dtype": "bfloat16",
         "train.tokens": 51_200,
         "buffer.tokens": 16_384,
         "train.eval_tokens": 0,
+        "train.layer_groups": 1,
     }
     wait_for_exit(
         start_python(*TWO_RANKS, write_script(tmp_path, COUNTING_WORKER), *format_flags(job), "--out", tmp_path / "run")

@@ -8,16 +8,18 @@ the batches are the same for any world size.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..config.schema import Config
-from ..distributed import DistributedContext
 from ..errors import UserError
+from ..mesh import LayerPartition, Mesh
 from .outliers import find_outliers
-from .sources import ActivationChunk, ActivationSource, Batch
+from .sources import ActivationChunk, ActivationSource, Batch, restore_activations
 
 
 class BufferState(NamedTuple):
@@ -30,38 +32,56 @@ class BufferState(NamedTuple):
     outlier_count: int = 0  # Outliers excluded from earlier chunks.
 
 
+def _split_layers(stack: Tensor, partition: LayerPartition) -> list[Tensor]:
+    """Split `stack`, [sites, ...], into the sites of each layer group."""
+    return [torch.stack([stack[site] for site in sites]) for sites in partition] or [stack]
+
+
 class ShardedActivationChunk:
     """A chunk that is sharded across ranks, addressed by global token indices.
 
     Attributes:
-        usable: Indices of the tokens to train on: neither outliers nor held out.
-        outlier_tokens: Indices of the tokens that are too large to train on.
+        usable_indices: Indices of the tokens to train on: neither outliers nor held out.
+        outlier_indices: Indices of the tokens that are too large to train on.
     """
 
-    def __init__(self, chunk: ActivationChunk, ranks: DistributedContext) -> None:
-        self.local, self.ranks = chunk, ranks
+    def __init__(self, chunk: ActivationChunk, mesh: Mesh) -> None:
+        self.local, self.mesh, ranks = chunk, mesh, mesh.world
         counts, sink_counts = zip(*ranks.all_gather_object((chunk.token_count, chunk.sink_count)))
         self.bounds = list(accumulate(counts, initial=0))
         self.token_count, self.sink_count = self.bounds[-1], sum(sink_counts)
+        centres = chunk.centre.tensors if chunk.centre else ()
+        self._centres = [_split_layers(stack, mesh.partition)[mesh.layer_axis.rank] for stack in centres]
         is_usable = np.ones(self.token_count, bool)
         if self.token_count:
-            is_usable &= ~find_outliers(chunk, self.bounds, lambda indices: self._start_gather(indices)(), ranks)
+            is_usable &= ~find_outliers(chunk, self.bounds, lambda indices: self._start_gather(indices, ())(), ranks)
         self.outlier_indices = np.flatnonzero(~is_usable)
         is_usable[list(chunk.held_out_indices)] = False
         self.usable_indices = np.flatnonzero(is_usable)
 
-    def _start_gather(self, indices: np.ndarray) -> Callable[[], Batch]:
-        """Start gathering the tokens at `indices` on every rank, in ascending order and as stored."""
-        indices, rank = np.sort(indices), self.ranks.rank
+    def _start_gather(self, indices: np.ndarray, partition: LayerPartition) -> Callable[[], Batch]:
+        """Start gathering the tokens at `indices`, in ascending order and as stored. Each rank gets its own layers."""
+        indices, ranks = np.sort(indices), self.mesh.world
         splits = np.searchsorted(indices, self.bounds).tolist()
-        local_rows = self.local.select_tokens(indices[splits[rank] : splits[rank + 1]] - self.bounds[rank])
-        pending = [self.ranks.all_gather_concat_async(stack, splits) for stack in local_rows.tensors]
-        return lambda: Batch.from_tensors([wait() for wait in pending])
+        local_rows = self.local.select_tokens(
+            indices[splits[ranks.rank] : splits[ranks.rank + 1]] - self.bounds[ranks.rank]
+        )
+        if ranks.world_size == 1:
+            return lambda: local_rows
+        shard_count = ranks.world_size // (len(partition) or 1)
+        sends, receives, outputs = [], [], []
+        for stack in local_rows.tensors:  # Tokens are the first dimension of a transfer, so that they concatenate.
+            parts = [rows.transpose(0, 1).contiguous() for rows in _split_layers(stack, partition)]
+            outputs.append(stack.new_empty(len(indices), *parts[ranks.rank // shard_count].shape[1:]))
+            sends += [(rank, parts[rank // shard_count]) for rank in range(ranks.world_size)]
+            receives += [(rank, outputs[-1][start:stop]) for rank, (start, stop) in enumerate(pairwise(splits))]
+        wait = ranks.exchange_async(sends, receives)
+        return lambda: (wait(), Batch.from_tensors([output.transpose(0, 1) for output in outputs]))[1]
 
     def start_read(self, indices: np.ndarray) -> Callable[[], Batch]:
-        """Start gathering the float32 activations at `indices` on every rank. The returned function waits for them."""
-        wait = self._start_gather(indices)
-        return lambda: self.local.restore_activations(wait())
+        """Start gathering the float32 activations of this rank's layers at `indices`. The result waits for them."""
+        wait = self._start_gather(indices, self.mesh.partition)
+        return lambda: restore_activations(wait(), self._centres)
 
     def read_batches(self, indices: np.ndarray, batch_size: int) -> Iterator[Batch]:
         for offset in range(0, len(indices), batch_size):
@@ -75,11 +95,11 @@ class ActivationBuffer:
         self,
         source: ActivationSource,
         config: Config,
-        ranks: DistributedContext,
+        mesh: Mesh,
         position: BufferState = BufferState(),  # noqa: B008
         step: int = 0,
     ) -> None:
-        self.source, self.config, self.ranks, self.position = source, config, ranks, position
+        self.source, self.config, self.mesh, self.position = source, config, mesh, position
         self.unread_position: Sequence[Any] = ()  # The source's position after the last chunk read.
         self._start_step = step - position.batch_index  # Batches served before the current chunk.
         self._chunk: ShardedActivationChunk | None = None
@@ -101,7 +121,7 @@ class ActivationBuffer:
     def _load_chunk(self) -> None:
         config, batch_size = self.config, self.config.batch_size
         is_last = self._start_step + config.reuse * config.refill_tokens // batch_size >= config.step_count
-        chunk = ShardedActivationChunk(self.source.read_chunk(self.position.source, is_last), self.ranks)
+        chunk = ShardedActivationChunk(self.source.read_chunk(self.position.source, is_last), self.mesh)
         if chunk.token_count < batch_size:
             raise UserError(
                 f"a chunk has {chunk.token_count} tokens, below train.batch_size={batch_size}; raise buffer.tokens"

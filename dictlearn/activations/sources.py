@@ -64,14 +64,13 @@ class ActivationChunk(NamedTuple):
         rows = rows.to(self.batch.inputs.device, non_blocking=True)
         return Batch.from_tensors([stack.index_select(1, rows) for stack in self.batch.tensors])
 
-    def restore_activations(self, stored: Batch) -> Batch:
-        """Convert `stored` tokens, in any memory layout, to contiguous float32 activations with `centre` added."""
-        if self.centre is None:
-            return Batch.from_tensors([stack.contiguous() for stack in stored.tensors])
-        pairs = zip(stored.tensors, self.centre.tensors)
-        return Batch.from_tensors(
-            [torch.add(centre, stack, out=centre.new_empty(stack.shape)) for stack, centre in pairs]
-        )
+
+def restore_activations(stored: Batch, centres: Sequence[Tensor]) -> Batch:
+    """Convert `stored` tokens, in any memory layout, to contiguous float32 activations with any `centres` added."""
+    if not centres:
+        return Batch.from_tensors([stack.contiguous() for stack in stored.tensors])
+    pairs = zip(stored.tensors, centres)
+    return Batch.from_tensors([torch.add(centre, stack, out=centre.new_empty(stack.shape)) for stack, centre in pairs])
 
 
 @dataclass(frozen=True)

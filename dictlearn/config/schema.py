@@ -164,6 +164,8 @@ class TrainConfig:
     """Training device. auto selects a GPU if one is available."""
     backend: Literal["auto", "cpu", "triton", "reference", "dense"] = "auto"
     """Kernel back end. auto selects it by device."""
+    layer_groups: int | None = None
+    """Number of groups of ranks that divide the layers. Default: the balanced mesh with the least traffic."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Data type of the buffer, caches, communication between ranks and the dictionary's matmul inputs. auto is bfloat16
     on a GPU."""
@@ -256,7 +258,7 @@ class Config:
 
 # Settings that change the result only through rounding, so a resumed run may change them.
 OPERATIONAL_SETTINGS = (
-    *("model.batch_size", "train.backend", "train.device", "train.log_every"),
+    *("model.batch_size", "train.backend", "train.device", "train.layer_groups", "train.log_every"),
     *("train.checkpoint_every", "train.checkpoint_minutes", "wandb.project", "wandb.mode"),
 )
 DEVICE_SETTINGS = "train.batch_size", "buffer.tokens", "buffer.reuse"  # if unset, resolved when a run starts
@@ -266,7 +268,7 @@ _POSITIVE_SETTINGS = (
     "model.batch_size data.wrap_widths buffer.tokens buffer.reuse dictionary.features dictionary.target_l0 "
     "dictionary.nesting "
     "dictionary.threshold dictionary.bandwidth train.tokens train.batch_size train.learning_rate train.clip "
-    "train.log_every train.checkpoint_every train.checkpoint_minutes"
+    "train.layer_groups train.log_every train.checkpoint_every train.checkpoint_minutes"
 )
 _FRACTION_SETTINGS = "data.wrap_share train.warmup train.decay"
 

@@ -44,6 +44,7 @@ class CandidateSearch(NamedTuple):
     candidate_count: int
     replay_key: Hashable | None  # equal where `activate` has the same shapes and reads the same addresses
     activate: Callable[[], CandidateActivations]
+    max_entry_count: int  # all entries after this many in the result of `activate` are padding
 
 
 @dataclass
@@ -59,7 +60,7 @@ class ActivationFunction(ABC):
     bandwidth: float = 0.0  # width ε of the window around the threshold in which a step function has a gradient
     jump_gradient_scale: float = 1.0  # fraction of that gradient that reaches the pre-activation
     target_l0: float = 0.0  # used only in training
-    ranks: DistributedContext = field(default_factory=DistributedContext)
+    ranks: DistributedContext = field(default_factory=DistributedContext)  # those whose features are compared
 
     def __post_init__(self) -> None:
         self.state: dict[str, Tensor] = {}  # saved in checkpoints; the same on every rank
@@ -86,9 +87,8 @@ class ActivationFunction(ABC):
     def search_candidates(self, find_candidates: FindCandidates, training: bool) -> CandidateSearch:
         """Run the encoder on a batch of a training run. `training` is False for held-out tokens."""
         candidates = find_candidates(self.get_cutoff(), False)
-        return CandidateSearch(
-            candidates.entry_count, candidates.replay_key, lambda: self.activate(*candidates.build_pattern())
-        )
+        count = candidates.entry_count
+        return CandidateSearch(count, candidates.replay_key, lambda: self.activate(*candidates.build_pattern()), count)
 
 
 class JumpRelu(ActivationFunction):
@@ -131,7 +131,11 @@ class TopK(ActivationFunction):
     def _count_selected(self, row_count: int) -> int:
         """Return the number of entries selected per batch, over all ranks. A row is one token in one group."""
         spec = self.spec
-        return spec.top_k * row_count if spec.top_k else max(1, round(self.target_l0 * (row_count // spec.group_count)))
+        token_count = row_count // len(self.threshold)
+        return spec.top_k * row_count if spec.top_k else max(1, round(self.target_l0 * token_count))
+
+    def _count_padded(self, row_count: int) -> int:
+        return math.ceil((1 + TIE_FRACTION) * self._count_selected(row_count)) + MIN_ROW_WIDTH
 
     def _select_top_k(self, pattern: Pattern, pre: Tensor, row_width: int) -> tuple[Tensor, Tensor]:
         """Return the selection mask, and the k-th largest value over all ranks, [groups, tokens], clamped at 0."""
@@ -173,8 +177,7 @@ class TopK(ActivationFunction):
         """Run `activate` with static shapes. In training, the thresholds track a moving average of the k-th value."""
         pattern, pre = candidates.build_pattern()
         is_top, kth_values = self._select_top_k(pattern, pre, row_width)
-        max_count = math.ceil((1 + TIE_FRACTION) * self._count_selected(kth_values.numel())) + MIN_ROW_WIDTH
-        pattern, pre = pattern.select_padded(is_top, pre, max_count)
+        pattern, pre = pattern.select_padded(is_top, pre, self._count_padded(kth_values.numel()))
         if training:
             self.threshold.lerp_(kth_values.mean(1, keepdim=True), 0.1)
             self.state["cutoff"].copy_(CUTOFF_MARGIN * kth_values.amin(1, keepdim=True))
@@ -192,7 +195,8 @@ class TopK(ActivationFunction):
             row_width = 1 << (max(MIN_ROW_WIDTH, row_width) - 1).bit_length()
             replay_key = replay_key, row_width
         activate = partial(self._activate_padded, candidates, row_width, training)
-        return CandidateSearch(candidates.entry_count, replay_key, activate)
+        max_entry_count = min(candidates.entry_count, self._count_padded(len(candidates.rows.lengths)))
+        return CandidateSearch(candidates.entry_count, replay_key, activate, max_entry_count)
 
 
 class BatchTopK(TopK):

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..memory import get_free_memory
 from .fingerprint import WeightOrigin, hash_vectors
-from .module import MATRIX_NAMES, Dictionary, get_tensor_shapes
-from .serialization import open_weights, read_spec
+from .module import Dictionary
+from .serialization import MATRIX_NAMES, open_weights, read_spec
 
 MAX_ROW_READS = 256  # for more rows than this, the entire matrix is read
 CACHE_FRACTION = 0.4  # fraction of the initially free memory that cached matrices may use
@@ -34,8 +34,8 @@ class LazyDictionary(Dictionary):
         self.reader, self._matrix_cache = files, dict[tuple[str, int], Tensor]()
         self._min_free: float | None = None  # bytes to leave free
         for name in MATRIX_NAMES:
-            files.require_shape(name, get_tensor_shapes(spec, spec.features)[name])
-        files.read_into(super().state_dict(), self.local_feature_range)
+            files.require_shape(name, self.shard.get_tensor_shapes()[name])
+        files.read_into(super().state_dict(), self.shard.features)
         if files.is_legacy:
             self._origin = WeightOrigin(None, None, hash_vectors(spec, self._get_vectors()))
 
@@ -59,15 +59,15 @@ class LazyDictionary(Dictionary):
         free_bytes = get_free_memory(self.b_enc.device)
         if self._min_free is None:
             self._min_free = (1 - CACHE_FRACTION) * free_bytes
-        _, feature_count, width = get_tensor_shapes(self.spec, self.spec.features)[name]
+        _, feature_count, width = self.shard.get_tensor_shapes()[name]
         return free_bytes - feature_count * width * self.dtype.itemsize > self._min_free
 
     def materialize(self) -> Dictionary:
         """Load all weights, change this object's class to `Dictionary`, and return it."""
         self._matrix_cache.clear()
-        sizes = get_tensor_shapes(self.spec, self.spec.features)
+        sizes = self.shard.get_tensor_shapes()
         matrices = {name: torch.empty(sizes[name], dtype=self.dtype, device=self.b_enc.device) for name in MATRIX_NAMES}
-        self.reader.read_into(matrices, self.local_feature_range)
+        self.reader.read_into(matrices, self.shard.features)
         reader, is_rounded, origin = self.reader, self.dtype != torch.float32, self._origin
         del self.reader, self._matrix_cache, self._min_free, self.dtype, self.directory
         self.__class__ = Dictionary  # type: ignore[assignment]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,16 +18,16 @@ from ..errors import UserError
 from ..progress import ProgressBar
 from ..storage.digests import compute_tensors_digest
 from ..storage.outputs import create_output_directory
-from ..storage.shards import DIGEST_KEY, LEGACY_KEY, ShardedTensorReader, write_shard
+from ..storage.shards import LEGACY_KEY, ShardContents, ShardedTensorReader
 from .activation_functions import ActivationFunction, CandidateActivations, get_activation_type
 from .autograd import DecodeFunction, EncodeFunction, SparseActivations
 from .backend import create_verified_kernels
 from .fingerprint import WeightOrigin, build_fingerprint, hash_vectors
-from .serialization import SHARDED_NAMES, open_weights, write_spec
+from .serialization import MATRIX_NAMES, SHARDED_NAMES, open_weights, write_weights
+from .shard import DictionaryShard
 from .spec import DictionarySpec
 
 MAX_DENSE_TOKENS = 32  # up to this token count, a dense matmul that reads the weights once is fastest
-MATRIX_NAMES = ("w_enc", "w_dec")  # these contain nearly all parameters
 MAX_DENSE_ENTRIES = 1 << 24  # pre-activations per chunk, for an activation function that needs all of them
 
 
@@ -37,23 +37,6 @@ class DictionaryOutput(NamedTuple):
     reconstruction: Tensor  # [tokens, layers, d_model], in raw units
     acts: Tensor  # sparse [tokens, layers, features]; `reconstruction` is differentiable with respect to it
     l0: Tensor  # scalar: mean count of active features per token, with the straight-through gradient
-
-
-def get_tensor_shapes(spec: DictionarySpec, feature_count: int) -> dict[str, tuple[int, ...]]:
-    """Return the shape of each parameter and buffer, with `feature_count` features per group."""
-    input_count, output_count = len(spec.reads), len(spec.writes)
-    return {
-        "w_enc": (spec.group_count, feature_count, spec.group_width),
-        "b_enc": (spec.group_count, feature_count),
-        "threshold": (spec.group_count, feature_count),
-        "w_dec": (len(spec.decoder.connections), feature_count, spec.d_out),
-        "b_dec": (output_count, spec.d_out),
-        "w_skip": (input_count * spec.skip, spec.d_out, spec.d_in),
-        "input_mean": (input_count, spec.d_in),
-        "input_scale": (input_count,),
-        "output_mean": (output_count, spec.d_out),
-        "output_scale": (output_count,),
-    }
 
 
 def _build_sparse_tensor(indices: Tensor, values: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -76,12 +59,12 @@ class Dictionary(nn.Module):
 
     Args:
         spec: The kind, sites and sizes. Parameters are initialised to 0; `dictlearn.load` returns trained ones.
-        feature_range: The features of each group to allocate. The default is all of them.
+        feature_range: The features of each group to allocate, or one rank's shard. The default is all of them.
         exclude: Names of parameters not to allocate.
 
     Attributes:
         spec: The kind, sites and sizes.
-        held: The range of features in memory: all of them, except on one rank of a sharded run.
+        shard: The features and layers in memory: all of them, except on one rank of a training run.
         w_enc: Encoder weights, [groups, features, group_width].
         b_enc: Encoder biases, [groups, features].
         threshold: Activation thresholds, [groups, features].
@@ -105,10 +88,14 @@ class Dictionary(nn.Module):
     output_mean: Tensor
     output_scale: Tensor
 
-    def __init__(self, spec: DictionarySpec, feature_range: range | None = None, exclude: Collection[str] = ()) -> None:
+    def __init__(
+        self, spec: DictionarySpec, feature_range: range | DictionaryShard | None = None, exclude: Collection[str] = ()
+    ) -> None:
         super().__init__()
-        self.spec, self.local_feature_range = spec, range(spec.features) if feature_range is None else feature_range
-        for name, shape in get_tensor_shapes(spec, len(self.local_feature_range)).items():
+        if not isinstance(feature_range, DictionaryShard):
+            feature_range = DictionaryShard(spec, range(spec.features) if feature_range is None else feature_range)
+        self.spec, self.shard = spec, feature_range
+        for name, shape in self.shard.get_tensor_shapes().items():
             if name.startswith(("input", "output")):
                 self.register_buffer(name, torch.full(shape, float(name.endswith("scale"))))
             elif name not in exclude:
@@ -139,7 +126,7 @@ class Dictionary(nn.Module):
 
     def group_inputs(self, x: Tensor) -> Tensor:
         """Rearrange `x` from [input sites, tokens, d_in] to contiguous [groups, tokens, group_width]."""
-        return rearrange(x, "(group site) tokens d -> group tokens (site d)", group=self.spec.group_count).contiguous()
+        return rearrange(x, "(group site) tokens d -> group tokens (site d)", group=len(self.b_enc)).contiguous()
 
     def get_weight_matrix(self, name: str, index: int, features: Sequence[int] | None = None) -> Tensor:
         """Return one detached float32 matrix of `w_enc` or `w_dec`. A lazy dictionary reads only that matrix.
@@ -180,7 +167,7 @@ class Dictionary(nn.Module):
         inputs = self._normalize(x if self.spec.group_count == 1 else x[:, group : group + 1], group).flatten(1)[None]
         weight, bias = self.get_weight_matrix("w_enc", group)[None], self.b_enc[group : group + 1].float()
         function = self._create_activation(self.threshold[group : group + 1], bandwidth)
-        chunk_size = max(1, len(x) if function.is_elementwise else MAX_DENSE_ENTRIES // len(self.local_feature_range))
+        chunk_size = max(1, len(x) if function.is_elementwise else MAX_DENSE_ENTRIES // len(self.shard.features))
         for start in range(0, len(x), chunk_size):
             chunk, cutoff = inputs[:, start : start + chunk_size].contiguous(), function.get_cutoff()
             if function.is_elementwise and chunk.shape[1] > MAX_DENSE_TOKENS:
@@ -277,7 +264,7 @@ class Dictionary(nn.Module):
         for group, span in enumerate(self.spec.decoder.spans):
             rows = (entry_group == group).nonzero().squeeze(1)
             entries, values = (
-                SparsePattern((1, len(acts), len(self.local_feature_range)), token[rows], feature[rows]),
+                SparsePattern((1, len(acts), len(self.shard.features)), token[rows], feature[rows]),
                 acts.values()[rows],
             )
             for slot in span if len(rows) else ():
@@ -380,7 +367,7 @@ class Dictionary(nn.Module):
         Returns:
             [features, output sites, d_model], in raw units. It is 0 at sites that `group` does not write to.
         """
-        indices = torch.arange(len(self.local_feature_range))[features].tolist()  # type: ignore[index]
+        indices = torch.arange(len(self.shard.features))[features].tolist()  # type: ignore[index]
         vectors = torch.zeros(len(indices), *self.b_dec.shape, device=self.b_dec.device)
         for slot in self.spec.decoder.spans[group]:
             vectors[:, slot] = self.get_decoder_vectors(group, slot, indices)
@@ -456,7 +443,7 @@ class Dictionary(nn.Module):
         input_ratio, output_ratio = input_scale / self.input_scale, self.output_scale / output_scale
         self.b_enc += (self.w_enc @ self.group_inputs(shift[:, None]).mT).squeeze(-1)
         self.w_enc *= self.group_inputs(input_ratio[:, None, None].expand(-1, 1, self.spec.d_in))
-        self.w_dec *= output_ratio[[slot for _, slot in self.spec.decoder.connections], None, None]
+        self.w_dec *= output_ratio[[slot for _, slot in self.shard.decoder.connections], None, None]
         if self.spec.skip:
             self.b_dec += (self.w_skip @ shift[..., None]).squeeze(-1)
             self.w_skip *= (input_ratio * output_ratio)[:, None, None]
@@ -477,17 +464,17 @@ class Dictionary(nn.Module):
 
     def folded(self) -> Dictionary:
         """Return a copy that computes the same function with means 0 and scales 1. See `fold_normalization`."""
-        copy = Dictionary(self.spec, self.local_feature_range).to(self.b_enc.device)
+        copy = Dictionary(self.spec, self.shard).to(self.b_enc.device)
         copy.load_state_dict(self.state_dict())
         copy.fold_normalization()
         return copy
 
     def _get_vectors(self) -> dict[str, Tensor]:
         """Return every tensor except `w_enc` and `w_dec`, which a lazy dictionary would have to load."""
-        return {name: getattr(self, name) for name in get_tensor_shapes(self.spec, 0) if name not in MATRIX_NAMES}
+        return {name: getattr(self, name) for name in self.shard.get_tensor_shapes() if name not in MATRIX_NAMES}
 
     def _compute_matrix_digest(self) -> int:
-        return compute_tensors_digest({"w_enc": self.w_enc, "w_dec": self.w_dec}, self.local_feature_range.start)
+        return compute_tensors_digest({"w_enc": self.w_enc, "w_dec": self.w_dec}, self.shard.features.start)
 
     def _record_origin(self, reader: ShardedTensorReader, is_rounded: bool = False) -> None:
         """Remember the weights that were just read from `reader`, if their values alone do not identify them."""
@@ -508,25 +495,16 @@ class Dictionary(nn.Module):
     def read_shard(self, directory: Path) -> None:
         """Load this rank's features, in place, from the dictionary saved in `directory`."""
         reader = open_weights(directory, self.spec)
-        reader.read_into(self.state_dict(), self.local_feature_range)
+        reader.read_into(self.state_dict(), self.shard.features, self.shard.select_rows)
         self._record_origin(reader)
 
-    def write_shard(self, directory: Path, weights: Mapping[str, Tensor] | None = None) -> None:
-        """Write this rank's weights file. The rank that has feature 0 also writes config.json.
-
-        Args:
-            directory: The dictionary's directory.
-            weights: A copy of the state dict to write instead of the current one.
-        """
-        weights = weights or self.state_dict()
-        digest = compute_tensors_digest({name: weights[name] for name in MATRIX_NAMES}, self.local_feature_range.start)
-        metadata = {DIGEST_KEY: f"{digest:016x}"}
-        vectors = {name: tensor for name, tensor in weights.items() if name not in MATRIX_NAMES}
-        if self._origin and self._origin.is_legacy(digest, hash_vectors(self.spec, vectors)):
+    def write_shard(self, directory: Path) -> None:
+        """Write the weights file of `shard`, which must have every layer, into the dictionary's `directory`."""
+        origin, metadata = self._origin, {}
+        if origin and origin.is_legacy(self._compute_matrix_digest(), hash_vectors(self.spec, self._get_vectors())):
             metadata[LEGACY_KEY] = "true"
-        write_shard(directory, "weights", weights, SHARDED_NAMES, self.local_feature_range, metadata)
-        if self.local_feature_range.start == 0:
-            write_spec(self.spec, directory)
+        contents = ShardContents.from_tensors(self.state_dict(), SHARDED_NAMES, self.shard.features)
+        write_weights(directory, self.spec, contents, metadata)
 
     def save(self, path: str | Path) -> None:
         """Write config.json and the weights to a directory that `dictlearn.load` reads.

@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..dictionary.module import Dictionary, get_tensor_shapes
-from ..dictionary.serialization import SHARDED_NAMES, write_spec
+from ..dictionary.module import Dictionary
+from ..dictionary.serialization import create_weights_writer, write_spec
+from ..dictionary.shard import DictionaryShard
 from ..dictionary.spec import DictionarySpec
 from ..errors import CorruptFileError, UserError, get_first_line
 from ..model.fingerprint import ModelFingerprint
 from ..model.sites import HookPoint
 from ..progress import ProgressBar
-from ..storage.shards import ShardWriter
 from ..storage.tensor_files import translate_corruption_errors
 
 
@@ -158,7 +158,7 @@ def assemble_dictionary(
         layer = external.layers[layer_index]()
         if group == 0:
             spec = _build_spec(external, layer, [external.blocks[i] for i in layer_indices], model)
-            shard = ShardWriter(directory, "weights", get_tensor_shapes(spec, spec.features), SHARDED_NAMES)
+            shard = create_weights_writer(directory, DictionaryShard(spec, range(spec.features)).get_tensor_shapes())
         shapes[f"block {external.blocks[layer_index]}"] = {
             "feature count": len(layer.w_enc),
             "input width": layer.w_enc.shape[1],

@@ -7,10 +7,11 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +26,6 @@ from .tensor_files import (
     create_byte_progress,
     translate_corruption_errors,
     verify_tensor,
-    write_tensors,
 )
 
 DIGEST_KEY = "digest"  # in a weights file's metadata: the hex digest of its sharded matrices
@@ -33,36 +33,80 @@ LEGACY_KEY = "legacy"  # present if the weights are an unchanged copy of a file 
 MIN_CACHED_DIGEST_BYTES = 1 << 28  # for a smaller file without a digest, computing one takes under a second
 
 
+class RowSelection(NamedTuple):
+    """The indices that one rank has of a tensor's dimension 0, whose length is `row_count`."""
+
+    indices: tuple[int, ...]
+    row_count: int
+
+
+class TensorPart(NamedTuple):
+    name: str
+    matrix_index: int | None  # None for a whole tensor of fewer than three dimensions.
+    tensor: Tensor
+
+
+class ShardContents(NamedTuple):
+    """The tensors of one file. Iterating `parts` may run collectives."""
+
+    first_feature: int
+    layouts: Mapping[str, tuple[Sequence[int], torch.dtype]]
+    parts: Iterable[TensorPart]
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], sharded: Collection[str], features: range) -> "ShardContents":
+        """Select the `sharded` tensors for `features`. Only the first shard also has the replicated tensors."""
+        kept = {name: tensor.detach() for name, tensor in tensors.items() if name in sharded or features.start == 0}
+        parts = [
+            TensorPart(name, index, part)
+            for name, tensor in kept.items()
+            for index, part in (enumerate(tensor) if tensor.ndim == 3 else [(None, tensor)])
+        ]
+        return cls(features.start, {name: (tensor.shape, tensor.dtype) for name, tensor in kept.items()}, parts)
+
+    def copy_to_host(self) -> "ShardContents":
+        return self._replace(parts=[part._replace(tensor=part.tensor.to("cpu", copy=True)) for part in self.parts])
+
+
 def write_shard(
     directory: Path,
     stem: str,
-    tensors: Mapping[str, Tensor],
-    sharded: Collection[str],
-    features: range,
+    contents: ShardContents,
+    digested: Collection[str] = (),
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write the shard of the `sharded` tensors for `features`. Only the first rank writes the replicated tensors."""
-    local_tensors = {name: tensor for name, tensor in tensors.items() if name in sharded or features.start == 0}
-    path = directory / f"{stem}-{features.start:08d}.safetensors"
-    write_tensors(path, local_tensors, {"start": str(features.start), **(metadata or {})})
+    """Write `contents` to STEM-N.safetensors, with the digest of the matrices of the tensors in `digested`."""
+    writer = ShardWriter(directory, stem, contents.layouts, digested, contents.first_feature, metadata)
+    byte_count = sum(math.prod(shape) * dtype.itemsize for shape, dtype in contents.layouts.values())
+    with create_byte_progress(f"Writing {writer.path.name}", byte_count) as progress:
+        for name, index, tensor in contents.parts:
+            writer.write_tensor(name, tensor, index, progress)
+    writer.finish()
 
 
 class ShardWriter(TensorFileWriter):
-    """Writes a single float32 shard that contains all features, one matrix at a time, and its digest."""
+    """Writes one shard, one matrix at a time, and the digest of the tensors in `digested` if there are any."""
 
     def __init__(
-        self, directory: Path, stem: str, shapes: Mapping[str, Sequence[int]], sharded: Collection[str]
+        self,
+        directory: Path,
+        stem: str,
+        layouts: Mapping[str, tuple[Sequence[int], torch.dtype]],
+        digested: Collection[str],
+        first_feature: int = 0,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
-        layouts = {name: (shape, torch.float32) for name, shape in shapes.items()}
-        self.sharded, self.digest = sharded, 0
-        super().__init__(directory / f"{stem}-{0:08d}.safetensors", layouts, {"start": "0", DIGEST_KEY: f"{0:016x}"})
+        self.digested, self.digest, self.first_feature = digested, 0, first_feature
+        header = {"start": str(first_feature), **(metadata or {})} | ({DIGEST_KEY: f"{0:016x}"} if digested else {})
+        super().__init__(directory / f"{stem}-{first_feature:08d}.safetensors", layouts, header)
 
     def write_tensor(
         self, name: str, tensor: Tensor, index: int | None = None, progress: ProgressBar | None = None
     ) -> None:
         super().write_tensor(name, tensor, index, progress)
-        if name in self.sharded and tensor.ndim == 2 and index is not None:
-            self.digest = (self.digest + compute_matrix_digest(name, index, tensor)) % DIGEST_MODULUS
+        if name in self.digested and tensor.ndim == 2 and index is not None:
+            digest = compute_matrix_digest(name, index, tensor, self.first_feature)
+            self.digest = (self.digest + digest) % DIGEST_MODULUS
             self.metadata = {**self.metadata, DIGEST_KEY: f"{self.digest:016x}"}
 
     def write_slice(self, name: str, index: int, value: Tensor) -> None:
@@ -186,33 +230,45 @@ class ShardedTensorReader:
             file.require_shape(name, [shape[0], len(file.features), *shape[2:]])
 
     @torch.no_grad()
-    def read_into(self, tensors: Mapping[str, Tensor], features: range) -> None:
-        """Copy the saved values for `features` into `tensors`, however the files are sharded."""
+    def read_into(
+        self,
+        tensors: Mapping[str, Tensor],
+        features: range,
+        select_rows: Callable[[str, int], RowSelection] | None = None,
+    ) -> None:
+        """Copy the saved values for `features` into `tensors`, however the files are sharded.
+
+        Args:
+            select_rows: Given a tensor's name and length, locates its rows in the saved tensor. Default: all rows.
+        """
         byte_count = sum(tensor.nbytes for tensor in tensors.values())
         with create_byte_progress(f"Loading {self.files[0].path.parent.name}", byte_count) as progress:
             for name, tensor in tensors.items():
-                self.require_shape(name, tensor.shape)
-                for target, values in self._iterate_parts(name, tensor, features):
+                rows = select_rows(name, len(tensor)) if select_rows and tensor.ndim else None
+                self.require_shape(name, [rows.row_count, *tensor.shape[1:]] if rows else tensor.shape)
+                for target, values in self._iterate_parts(name, tensor, features, rows):
                     target.copy_(values)
                     progress.update(target.nbytes)
                     del values  # Only one matrix is in memory at a time.
 
-    def _iterate_parts(self, name: str, tensor: Tensor, features: range) -> Iterator[tuple[Tensor, Tensor]]:
+    def _iterate_parts(
+        self, name: str, tensor: Tensor, features: range, rows: RowSelection | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield views that cover `tensor`, each with its saved values."""
-        if name not in self.sharded:
-            yield tensor, self.files[0].read_tensor(name)
-            return
-        for file in self.files:
-            start, stop = max(features.start, file.features.start), min(features.stop, file.features.stop)
-            if start >= stop:
-                continue
-            file_slice = slice(start - file.features.start, stop - file.features.start)
-            target = tensor[:, start - features.start : stop - features.start]
+        for file in self.files if name in self.sharded else self.files[:1]:
+            target, file_slice = tensor, slice(None)
+            if name in self.sharded:
+                start, stop = max(features.start, file.features.start), min(features.stop, file.features.stop)
+                if start >= stop:
+                    continue
+                file_slice = slice(start - file.features.start, stop - file.features.start)
+                target = tensor[:, start - features.start : stop - features.start]
             if tensor.ndim == 3:
-                for index, matrix in enumerate(target):
+                for index, matrix in zip(rows.indices if rows else range(len(target)), target):
                     yield matrix, file.read_tensor(name, index)[file_slice]
             else:
-                yield target, file.read_tensor(name)[:, file_slice]
+                saved = file.read_tensor(name)[:, file_slice] if name in self.sharded else file.read_tensor(name)
+                yield target, saved[list(rows.indices)] if rows else saved
 
     def verify_checksums(self) -> None:
         """Read every tensor, one matrix at a time, and raise CorruptFileError if any is damaged."""

@@ -5,21 +5,22 @@ Checkpoints use safetensors instead of torch.distributed.checkpoint, whose metad
 
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from ..dictionary.serialization import SHARDED_NAMES, write_weights
 from ..distributed import DistributedContext
 from ..progress import BACKGROUND_THREAD_PREFIX, report_wait
 from ..storage.files import get_temporary_path, read_json, sync_tree, write_json
 from ..storage.run_directory import RunDirectory
 from ..storage.run_manifest import RUN_FORMAT_VERSION
-from ..storage.shards import ShardedTensorReader, write_shard
+from ..storage.shards import ShardContents, ShardedTensorReader, write_shard
 from .migrations import read_full_moments
 from .optimizer import ENCODER_NORMS_KEY
+from .resharding import Resharder, complete_exchanges
 from .run_writer import commit_collectively
 from .train_step import DictionaryTrainer
 
@@ -43,15 +44,29 @@ def record_invalid_shard(run: RunDirectory, shard_index: int) -> None:
 
 def restore_checkpoint(checkpoint: Path, learner: DictionaryTrainer) -> None:
     """Load this rank's weights and optimizer state from `checkpoint` into `learner`, in place."""
-    directory, dictionary = checkpoint / learner.name, learner.dictionary
+    directory, dictionary, shard = checkpoint / learner.name, learner.dictionary, learner.dictionary.shard
     dictionary.read_shard(directory)
     reader = ShardedTensorReader(directory, "optimizer", learner.sharded_keys, dictionary.spec.features)
     if ENCODER_NORMS_KEY in reader.files[0].entries:
-        reader.read_into(learner.state, dictionary.local_feature_range)
+        reader.read_into(learner.state, shard.features, shard.select_rows)
     else:
         read_full_moments(reader, learner)
     if learner.optimizer.pool:
         learner.optimizer.pool.read_moments(reader)
+    if shard.remote_groups:  # The saved norms cover all matrices.
+        learner.optimizer.decoder_norms.copy_(shard.decoder.compute_norms(dictionary.w_dec))
+
+
+def collect_weights(learner: DictionaryTrainer) -> ShardContents:
+    """Return the contents of this rank's weights file. This is a collective."""
+    resharder = Resharder(learner.dictionary.shard, learner.mesh.layer_axis)
+    return resharder.collect_contents(learner.dictionary.state_dict(), SHARDED_NAMES)
+
+
+def _collect_state(learner: DictionaryTrainer) -> ShardContents:
+    shard, layer_axis = learner.dictionary.shard, learner.mesh.layer_axis
+    state = learner.state | {"norms": shard.start_norm_sum(learner.optimizer.decoder_norms, layer_axis)()}
+    return Resharder(shard, layer_axis).collect_contents(state, learner.sharded_keys, learner.pooled_state)
 
 
 class CheckpointWriter:
@@ -63,12 +78,13 @@ class CheckpointWriter:
         self.started_step = self.saved_step = step  # Steps of the latest started and the latest completed checkpoint.
         self.start_time = time.monotonic()
         self._executor = ThreadPoolExecutor(1, BACKGROUND_THREAD_PREFIX)
-        self._pending_write: Future | None = None
+        self._background_write: Future | None = None
+        self._finish_files: Callable[[], float] | None = None
 
     @property
     def is_writing(self) -> bool:
         """Whether this rank is still writing."""
-        return self._pending_write is not None and not self._pending_write.done()
+        return self._background_write is not None and not self._background_write.done()
 
     def is_due(self, interval_minutes: float | None) -> bool:
         """Return whether the interval has elapsed. The default interval grows with the cost of a checkpoint."""
@@ -80,57 +96,45 @@ class CheckpointWriter:
         return self.run.get_checkpoint_path(self.started_step)
 
     def start_write(self, learners: list[DictionaryTrainer], state: dict[str, Any], copy: bool) -> None:
-        """Start writing a checkpoint in the background, after completing the previous one.
+        """Start writing a checkpoint, after completing the previous one.
 
         Args:
             state: The contents of state.json.
-            copy: Whether to copy the tensors to host memory first. If False, they must not change until `finish_write`.
+            copy: Whether to copy the tensors to host memory, and write them in the background. If False,
+                `finish_write` writes them, and they must not change until then.
         """
         self.finish_write()
         self.started_step, self.start_time = state["step"], time.monotonic()
         directory = get_temporary_path(self._path)
 
-        def take_snapshot(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-            return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()} if copy else tensors
-
-        snapshots = [
-            (
-                learner,
-                take_snapshot(learner.dictionary.state_dict()),
-                take_snapshot(learner.state | learner.pooled_state),
-            )
-            for learner in learners
-        ]
+        files = [collect(learner) for learner in learners for collect in (collect_weights, _collect_state)]
+        files = [contents.copy_to_host() for contents in files] if copy else files
 
         def write_files() -> float:
             """Return the CPU seconds that a background write takes from a run on a CPU, or 0 without `copy`."""
             start_time = time.thread_time()
-            for learner, weights, optimizer in snapshots:
-                learner.dictionary.write_shard(directory / learner.name, weights)
-                write_shard(
-                    directory / learner.name,
-                    "optimizer",
-                    optimizer,
-                    [*learner.sharded_keys, *learner.pooled_state],
-                    learner.dictionary.local_feature_range,
-                )
+            with complete_exchanges(files):
+                for learner, weights, optimizer in zip(learners, files[0::2], files[1::2]):
+                    write_weights(directory / learner.name, learner.dictionary.spec, weights)
+                    write_shard(directory / learner.name, "optimizer", optimizer)
             if self.ranks.is_main_process:
                 write_json(directory / "state.json", {"format_version": RUN_FORMAT_VERSION, **state})
             sync_tree(directory)
             return (time.thread_time() - start_time) * copy
 
-        self._pending_write = self._executor.submit(write_files)
+        self._background_write = self._executor.submit(write_files) if copy else None
+        self._finish_files = self._background_write.result if self._background_write else cache(write_files)
         self.cost_seconds = time.monotonic() - self.start_time
 
     def finish_write(self) -> None:
         """Wait for the pending write, if any, then commit its checkpoint and delete the older ones."""
-        if self._pending_write is None:
+        if self._finish_files is None:
             return
-        pending_write, self._pending_write = self._pending_write, None
+        finish_files, self._finish_files = self._finish_files, None
         start_time = time.monotonic()
         with report_wait(f"Writing the checkpoint of step {self.started_step}"):
-            commit_collectively(self._path, self.ranks, pending_write.result)
-        self.cost_seconds += time.monotonic() - start_time + pending_write.result()
+            commit_collectively(self._path, self.ranks, finish_files)
+        self.cost_seconds += time.monotonic() - start_time + finish_files()
         self.saved_step = self.started_step
         if self.ranks.is_main_process:
             for old_path in set(self.run.list_checkpoints()) - {self._path}:

@@ -4,17 +4,20 @@ Device-dependent settings are computed from shapes and total GPU memory, never f
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
 from dictlearn_kernels import GpuTarget
 
 from ..config.parser import FIELDS, ConfigSource, parse_config, parse_settings
-from ..config.schema import CPU_BATCH_SIZE, CPU_BUFFER_TOKENS, Config
+from ..config.schema import CPU_BATCH_SIZE, CPU_BUFFER_TOKENS, OPERATIONAL_SETTINGS, Config
+from ..dictionary.shard import DictionaryShard
 from ..memory import get_gpu_memory
 from .inputs import SourceSpec
-from .resource_estimate import count_parameters, estimate_resources, expand_sweep
+from .mesh_plan import estimate_step_cost
+from .resource_estimate import estimate_resources
+from .sweep import expand_sweep
 from .warm_start import read_inherited_settings
 
 MAX_GPU_BATCH_SIZE, MIN_GPU_STEPS = 4096, 1000
@@ -24,26 +27,13 @@ BUFFER_FRACTION = 0.5  # Fraction of the memory that the rest of the run leaves 
 MAX_AUTO_REUSE = 4  # Further passes over the same tokens give little improvement.
 
 
-class StepCosts(NamedTuple):
-    """The costs of a training step, in multiply-adds of the language model."""
-
-    encoder_weight: float  # Per encoder weight and token.
-    active_weight: float  # Per weight that an active feature reads or writes.
-    updated_weight: float  # Per weight and step.
-    launch: float  # Per step.
-
-
-# CPU costs are measured. GPU costs are estimated from H100 throughput, with the model at 1e14 multiply-adds per second.
-STEP_COSTS = {"cpu": StepCosts(1.0, 20.0, 150.0, 0.0), "cuda": StepCosts(0.35, 100.0, 500.0, 5e10)}
-
-
 def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Return a validated config from a YAML file, a dict (nested or with dotted keys) or another config.
 
     Settings that neither `source` nor `overrides` names take their defaults from dictionary.start, if that is set.
     """
     settings = parse_settings(source, overrides)
-    if not settings.get("dictionary.start") or settings.keys() == FIELDS.keys():
+    if not settings.get("dictionary.start") or settings.keys() >= FIELDS.keys() - set(OPERATIONAL_SETTINGS):
         return parse_config(settings)
     defaults = read_inherited_settings(settings["dictionary.start"])
     if "model.name" in settings:
@@ -84,14 +74,11 @@ def choose_state_dtype(config: Config, device: torch.device) -> Literal["float32
 
 def choose_reuse(config: Config, inputs: SourceSpec, device: torch.device) -> int:
     """Return the buffer.reuse, up to MAX_AUTO_REUSE, at which the model costs about as much as the training steps."""
-    costs, token_cost = STEP_COSTS[device.type], 0.0
-    for entry in expand_sweep(config, inputs.layout, 1):
-        spec = entry.spec
-        feature_count, weight_count = spec.group_count * spec.features, count_parameters(spec, spec.features)
-        token_cost += costs.encoder_weight * feature_count * spec.group_width
-        token_cost += costs.active_weight * entry.target_l0 * weight_count / feature_count
-        token_cost += (costs.updated_weight * weight_count + costs.launch) / config.batch_size
-    return max(1, min(MAX_AUTO_REUSE, round(inputs.executed_parameters / token_cost)))
+    step_cost = sum(
+        estimate_step_cost(DictionaryShard(spec, range(spec.features)), target_l0, config.batch_size, device.type)
+        for _, spec, target_l0, _ in expand_sweep(config, inputs.layout, 1)
+    )
+    return max(1, min(MAX_AUTO_REUSE, round(inputs.executed_parameters * config.batch_size / step_cost)))
 
 
 def choose_buffer_tokens(config: Config, inputs: SourceSpec, device: torch.device, world_size: int) -> int:

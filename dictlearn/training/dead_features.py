@@ -30,8 +30,8 @@ class DeadFeatureReviver:
         # Growth is staggered, so that the dead features do not all reactivate on the same step.
         self.phases = (
             torch.arange(
-                dictionary.local_feature_range.start,
-                dictionary.local_feature_range.stop,
+                dictionary.shard.features.start,
+                dictionary.shard.features.stop,
                 device=self.tokens_since_active.device,
             )
             % PHASE_COUNT

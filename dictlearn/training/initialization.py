@@ -17,12 +17,13 @@ from ..config.schema import Config
 from ..dictionary.backend import create_verified_kernels
 from ..dictionary.module import Dictionary
 from ..dictionary.serialization import read_spec
-from ..dictionary.spec import DictionarySpec
-from ..distributed import DistributedContext
+from ..dictionary.shard import DictionaryShard
+from ..mesh import Mesh
 from ..progress import ProgressBar, report_wait
 from . import checkpoints
 from .normalization import ActivationNormalizer
-from .resource_estimate import SweepEntry, expand_sweep, get_state_dtype
+from .resource_estimate import get_state_dtype
+from .sweep import SweepEntry, expand_sweep
 from .train_step import DictionaryTrainer
 from .warm_start import load_initial_weights
 
@@ -43,32 +44,34 @@ def initialize_weights(
     """
     for name, value in scaling._asdict().items():
         getattr(module, name).copy_(value)
-    spec, x = module.spec, module.group_inputs(sample.inputs)
+    spec, shard, x = module.spec, module.shard, module.group_inputs(sample.inputs)
     module.threshold.fill_(threshold)
-    for group, span in enumerate(ProgressBar("Initializing", spec.decoder.spans, unit="layer")):
-        covariance, decoder = x[group].T @ x[group] / x.shape[1], module.w_dec[spec.decoder.get_matrix_slice(group)]
+    for group, global_group in enumerate(ProgressBar("Initializing", shard.groups, unit="layer")):
+        covariance, decoder = x[group].T @ x[group] / x.shape[1], module.w_dec[shard.decoder.get_matrix_slice(group)]
         for first, tokens, encoder in _sample_encoders(
-            x[group], spec.features, module.local_feature_range, np.random.default_rng([*seed, group, 3])
+            x[group], spec.features, shard.features, np.random.default_rng([*seed, global_group, 3])
         ):
             std = ((encoder @ covariance) * encoder).sum(-1).clamp(min=1e-12).sqrt()
             if first == 0:  # Estimate the z-score of the target activation frequency from the first 256 features.
                 scores = (x[group] @ encoder[:256].T / std[:256]).flatten()
                 z_score = scores.topk(max(1, round(l0 / (spec.group_count * spec.features) * len(scores)))).values[-1]
             start, stop = (
-                max(first, module.local_feature_range.start),
-                min(first + len(encoder), module.local_feature_range.stop),
+                max(first, shard.features.start),
+                min(first + len(encoder), shard.features.stop),
             )
             if start < stop:
                 rows, local = (
                     slice(start - first, stop - first),
-                    slice(start - module.local_feature_range.start, stop - module.local_feature_range.start),
+                    slice(start - shard.features.start, stop - shard.features.start),
                 )
                 module.w_enc[group, local], module.b_enc[group, local] = encoder[rows], threshold - z_score * std[rows]
                 if spec.reads == spec.writes:
                     tied = encoder[rows].unflatten(1, (-1, spec.d_in)).transpose(0, 1)
                     decoder[: len(tied), local] = tied
                 else:
-                    decoder[0, local] = ROW_NORM * normalize(sample.targets[span.start, tokens[rows]])
+                    decoder[0, local] = ROW_NORM * normalize(
+                        sample.targets[shard.decoder.spans[group].start, tokens[rows]]
+                    )
 
 
 def _sample_encoders(
@@ -95,12 +98,10 @@ def _get_product_dtype(config: Config, layout: Layout, device: torch.device) -> 
     return GpuTarget.from_device(device).product_dtype if is_automatic else layout.dtype
 
 
-def allocate_dictionary(
-    spec: DictionarySpec, feature_range: range | None, device: torch.device, matrix_dtype: torch.dtype
-) -> Dictionary:
+def allocate_dictionary(shard: DictionaryShard, device: torch.device, matrix_dtype: torch.dtype) -> Dictionary:
     """Return what `Dictionary` constructs, without gradients, and without allocating the matrices in float32 first."""
     with torch.device("meta"):
-        dictionary = Dictionary(spec, feature_range).requires_grad_(False)
+        dictionary = Dictionary(shard.spec, shard).requires_grad_(False)
     dictionary.convert_matrices(matrix_dtype)
     for name, tensor in dictionary.to_empty(device=device).state_dict().items():
         tensor.fill_(float(name.endswith("scale")))
@@ -108,23 +109,21 @@ def allocate_dictionary(
 
 
 def _create_dictionary(
-    entry: SweepEntry, config: Config, layout: Layout, ranks: DistributedContext, matrix_dtype: torch.dtype
+    entry: SweepEntry, config: Config, layout: Layout, mesh: Mesh, matrix_dtype: torch.dtype
 ) -> Dictionary:
     """Create this rank's shard of the dictionary, with zero weights."""
-    dictionary = allocate_dictionary(entry.spec, ranks.get_shard_range(entry.spec.features), ranks.device, matrix_dtype)
-    with ranks.synchronize_errors():
+    dictionary = allocate_dictionary(DictionaryShard.from_mesh(entry.spec, mesh), mesh.device, matrix_dtype)
+    with mesh.world.synchronize_errors():
         dictionary.kernels = create_verified_kernels(
-            ranks.device,
+            mesh.device,
             config.train.backend,
-            _get_product_dtype(config, layout, ranks.device),
+            _get_product_dtype(config, layout, mesh.device),
             get_state_dtype(config),
         )
     return dictionary
 
 
-def create_trainers(
-    config: Config, layout: Layout, ranks: DistributedContext, sample: Batch
-) -> list[DictionaryTrainer]:
+def create_trainers(config: Config, layout: Layout, mesh: Mesh, sample: Batch) -> list[DictionaryTrainer]:
     """Create and initialize one trainer for each dictionary of the sweep.
 
     If dictionary.target_l0 is empty, the target is the L0 of dictionary.start on the first FIT_TOKENS of `sample`.
@@ -132,22 +131,23 @@ def create_trainers(
     Args:
         sample: Unnormalized activations, [sites, tokens, d_model]. Normalized in place.
     """
-    scaling = ActivationNormalizer.from_sample(sample)
+    with mesh.world.synchronize_errors():
+        scaling = ActivationNormalizer.from_sample(sample)
     scaling.normalize_batch(sample)
     fit_sample = Batch.from_tensors([stack[:, :FIT_TOKENS] for stack in sample.tensors])
     learners = []
-    for entry in expand_sweep(config, layout, ranks.world_size):
+    for entry in expand_sweep(config, layout, mesh.world.world_size):
         dtype = torch.float32 if config.dictionary.start else get_state_dtype(config)  # A start is rescaled first.
-        dictionary, target_l0 = _create_dictionary(entry, config, layout, ranks, dtype), entry.target_l0
+        dictionary, target_l0 = _create_dictionary(entry, config, layout, mesh, dtype), entry.target_l0
         if config.dictionary.start:
-            start_l0 = load_initial_weights(dictionary, scaling, fit_sample, config, ranks)
+            start_l0 = load_initial_weights(dictionary, scaling, fit_sample, config, mesh)
             target_l0 = target_l0 or start_l0
         else:
             initialize_weights(
                 dictionary, scaling, sample, config.dictionary.threshold, target_l0, [config.seed, entry.seed]
             )
         dictionary.convert_matrices(get_state_dtype(config))
-        learners.append(DictionaryTrainer(entry.name, dictionary, config, target_l0, ranks))
+        learners.append(DictionaryTrainer(entry.name, dictionary, config, target_l0, mesh))
         if not config.dictionary.start:
             with report_wait("Compiling the kernels"):
                 learners[-1].fit_decoder_scale(fit_sample)
@@ -155,15 +155,15 @@ def create_trainers(
 
 
 def restore_trainers(
-    config: Config, layout: Layout, ranks: DistributedContext, checkpoint: Path, state: dict[str, Any]
+    config: Config, layout: Layout, mesh: Mesh, checkpoint: Path, state: dict[str, Any]
 ) -> list[DictionaryTrainer]:
     """Restore one trainer for each dictionary of the sweep from `checkpoint`, whose state.json is `state`."""
     learners = []
-    for entry in expand_sweep(config, layout, ranks.world_size):
-        dictionary = _create_dictionary(entry, config, layout, ranks, get_state_dtype(config))
-        learners.append(DictionaryTrainer(entry.name, dictionary, config, entry.target_l0, ranks))
+    for entry in expand_sweep(config, layout, mesh.world.world_size):
+        dictionary = _create_dictionary(entry, config, layout, mesh, get_state_dtype(config))
+        learners.append(DictionaryTrainer(entry.name, dictionary, config, entry.target_l0, mesh))
     is_extended = config.step_count > (state["steps"] or config.step_count)
-    with ranks.synchronize_errors():
+    with mesh.world.synchronize_errors():
         for learner in ProgressBar("Reading the checkpoint", learners, unit="dictionary"):
             checkpoints.restore_checkpoint(checkpoint, learner)
             module = learner.dictionary  # Its dictionary.start may have been trained on other corpora.

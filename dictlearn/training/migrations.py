@@ -10,7 +10,7 @@ from dictlearn_kernels.adam import compute_tile_means
 from ..activations.tensors import ActivationFingerprint
 from ..config.parser import flatten_settings, parse_config
 from ..config.schema import Config
-from ..dictionary.module import MATRIX_NAMES
+from ..dictionary.serialization import MATRIX_NAMES
 from ..errors import UserError
 from ..progress import ProgressBar
 from ..storage.run_manifest import RunManifest
@@ -82,18 +82,24 @@ def read_full_moments(reader: ShardedTensorReader, trainer: DictionaryTrainer) -
     A tile's second moment is the mean of its weights'. The features with the largest encoder moments keep their first
     moments, for `MomentumPool.read_moments`. Counts that the checkpoint predates start at 0.
     """
-    dictionary, optimizer, local = trainer.dictionary, trainer.optimizer, trainer.dictionary.local_feature_range
+    dictionary, optimizer, shard = trainer.dictionary, trainer.optimizer, trainer.dictionary.shard
+    local = shard.features
     tiled_keys = [f"{name}.square" for name in MATRIX_NAMES if optimizer.pool]
     saved_keys = reader.files[0].entries.keys() - tiled_keys
-    reader.read_into({key: tensor for key, tensor in trainer.state.items() if key in saved_keys}, local)
-    optimizer.encoder_norms.copy_(dictionary.spec.encoder.compute_norms(dictionary.w_enc))
+    reader.read_into(
+        {key: tensor for key, tensor in trainer.state.items() if key in saved_keys}, local, shard.select_rows
+    )
+    optimizer.encoder_norms.copy_(shard.encoder.compute_norms(dictionary.w_enc))
     for key in tiled_keys:
-        for index, tiles in enumerate(ProgressBar("Converting the optimizer state", trainer.state[key], unit="matrix")):
+        indices = shard.select_rows(key, len(trainer.state[key])).indices
+        for index, tiles in zip(
+            ProgressBar("Converting the optimizer state", indices, unit="matrix"), trainer.state[key]
+        ):
             tiles.copy_(compute_tile_means(reader.read_matrix(key, index)[local.start : local.stop]))
     if pool := optimizer.pool:
         # Each rank finds the same features without a collective, which a rank that failed to read would not join.
         scores = torch.stack(
-            [reader.read_matrix("w_enc.square", group).float().mean(1) for group in range(len(pool.slots))]
+            [reader.read_matrix("w_enc.square", group).float().mean(1) for group in shard.decoded_groups]
         )
         rows = torch.cat([torch.arange(len(file.features)) for file in reader.files])
         pool.slots.copy_(torch.where(pool.select_largest(scores), rows[local.start : local.stop], -1))

@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from dictlearn_kernels import LayerConnectivity
 from dictlearn_kernels.adam import gather_by_slot
 
 from ..dictionary.module import Dictionary
 from ..dictionary.spec import DictionarySpec
-from ..distributed import DistributedContext
+from ..mesh import Mesh
 from ..storage.shards import ShardedTensorReader
 
 FEATURES_PER_SLOT = 16
@@ -18,6 +17,7 @@ ACTIVATIONS_PER_SLOT = 400  # Per step. Every feature that is active this often 
 MIN_COUNTED_TOKENS = 1024  # A smaller batch takes more steps on the same tokens, and needs as much momentum.
 SELECTION_INTERVAL = 16  # In steps. Before it first elapses, the features are selected at each power of two.
 RATE_SMOOTHING = 0.1
+CAPACITY_MARGIN = 1.1  # When a pool grows, so that it seldom grows again.
 SLOTS_KEY, RATES_KEY = "momentum_slots", "activation_rates"
 
 
@@ -35,25 +35,28 @@ def count_slots(spec: DictionarySpec, target_l0: float, batch_size: int) -> int:
 class MomentumPool:
     """The first moments of `w_enc` and `w_dec`, for the same features of each group on any number of ranks.
 
-    On one rank the tensors never move, as a CUDA graph requires. On several, a selection resizes them.
+    A CUDA graph reads the tensors, so they move only if a feature shard needs more slots than it has.
 
     Attributes:
-        slots: int32 [groups, local features]: each feature's row of `moments`, or -1.
+        slots: int32 [decoded groups, local features]: each feature's row of `moments`, or -1.
         rates: [groups, local features]: a moving average of each feature's activations per step.
         moments: [matrices, slots, width], by the key of the checkpoint.
     """
 
-    def __init__(self, dictionary: Dictionary, slot_count: int, ranks: DistributedContext) -> None:
-        self.dictionary, self.ranks = dictionary, ranks
-        self.slots = torch.full_like(dictionary.b_enc, -1, dtype=torch.int32)
+    def __init__(self, dictionary: Dictionary, slot_count: int, mesh: Mesh) -> None:
+        self.shard, self.mesh = dictionary.shard, mesh
+        shape = len(self.shard.decoded_groups), len(self.shard.features)
+        self.slots = dictionary.b_enc.new_full(shape, -1, dtype=torch.int32)
         self.rates = torch.zeros_like(dictionary.b_enc)
         self.slot_count = slot_count  # Per group, over all ranks.
-        local_count = -(-slot_count // ranks.world_size)
+        local_count = -(-slot_count // mesh.feature_axis.world_size)
         matrices = {"w_enc.mean": dictionary.w_enc, "w_dec.mean": dictionary.w_dec}
         self.moments = {key: torch.zeros_like(weight[:, :local_count]) for key, weight in matrices.items()}
 
-    def _get_connectivity(self, key: str) -> LayerConnectivity:
-        return self.dictionary.spec.encoder if key.startswith("w_enc") else self.dictionary.spec.decoder
+    @property
+    def capacity(self) -> int:
+        """The number of slots of each group on this rank. It changes whenever `moments` are reallocated."""
+        return self.moments["w_enc.mean"].shape[1]
 
     def record_activations(self, activation_counts: Tensor) -> None:
         self.rates.lerp_(activation_counts, RATE_SMOOTHING).clamp_(min=1e-30)  # Denormals are slow.
@@ -63,42 +66,43 @@ class MomentumPool:
 
     def select_largest(self, scores: Tensor) -> Tensor:
         """Return the mask, [groups, local features], of each group's `slot_count` largest `scores`, over all ranks."""
-        order, local = scores.argsort(dim=1, descending=True, stable=True), self.dictionary.local_feature_range
+        order, local = scores.argsort(dim=1, descending=True, stable=True), self.shard.features
         is_largest = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, order[:, : self.slot_count], True)
         return is_largest[:, local.start : local.stop]
 
     def find_frequent_features(self) -> Tensor:
-        """Return the mask, [groups, local features], of the features that should have momentum."""
-        spec, local = self.dictionary.spec, self.dictionary.local_feature_range
-        rates = self.rates.new_zeros(spec.group_count, spec.features)
-        rates[:, local.start : local.stop] = self.rates
-        return self.select_largest(self.ranks.all_reduce_sum(rates))
+        """Return the mask, [decoded groups, local features], of the features that should have momentum."""
+        rates = self.shard.start_group_sum(self.rates, self.mesh.layer_axis)()
+        return self.select_largest(self.shard.gather_features(rates, self.mesh.feature_axis))
 
     def assign_slots(self, is_selected: Tensor) -> None:
         """Give a slot to exactly the features of `is_selected`. One that had none starts with zero momentum."""
         slots = torch.where(is_selected, is_selected.cumsum(1) - 1, -1)
-        is_sharded = self.ranks.world_size > 1
-        slot_count = max(1, 1 + int(slots.max())) if is_sharded else self.slot_count
+        slot_count = self.capacity
+        if self.mesh.feature_axis.world_size > 1 and (required_count := 1 + int(slots.max())) > slot_count:
+            slot_count = min(math.ceil(CAPACITY_MARGIN * required_count), self.slot_count, slots.shape[1])
         sources = gather_by_slot(self.slots, slots, slot_count)
         is_kept, sources = (sources >= 0)[..., None], sources.clamp(min=0)
         for key, previous in self.moments.items():
             if previous.shape[1] != slot_count:
                 self.moments[key] = previous.new_empty(len(previous), slot_count, previous.shape[2])
-            for group, group_sources in enumerate(sources):
-                matrices = self._get_connectivity(key).get_matrix_slice(group)
-                rows = previous[matrices].index_select(1, group_sources)
+            connectivity = self.shard.get_connectivity(key)
+            for group in range(len(connectivity.spans)):
+                matrices = connectivity.get_matrix_slice(group)
+                rows = previous[matrices].index_select(1, sources[group])
                 torch.mul(rows, is_kept[group], out=self.moments[key][matrices])
         self.slots.copy_(slots)
 
     def read_moments(self, reader: ShardedTensorReader) -> None:
         """Read the first moments of a checkpoint. On entry, `slots` indexes those in each feature's own file."""
-        saved_slots, local = self.slots.clone(), self.dictionary.local_feature_range
+        saved_slots, local = self.slots.clone(), self.shard.features
         self.slots.fill_(-1)
         self.assign_slots(saved_slots >= 0)
         features = torch.arange(local.start, local.stop, device=saved_slots.device)
         for file in reader.files:
             is_in_file = (saved_slots >= 0) & (features >= file.features.start) & (features < file.features.stop)
             for key, moments in self.moments.items() if is_in_file.any() else ():
-                for index, (group, _) in enumerate(self._get_connectivity(key).connections):
-                    rows = file.read_tensor(key, index)[saved_slots[group, is_in_file[group]].cpu()]
+                saved_indices = self.shard.select_rows(key, len(moments)).indices
+                for index, (group, _) in enumerate(self.shard.get_connectivity(key).connections):
+                    rows = file.read_tensor(key, saved_indices[index])[saved_slots[group, is_in_file[group]].cpu()]
                     moments[index, self.slots[group, is_in_file[group]]] = rows.to(moments)

@@ -11,8 +11,10 @@ from dictlearn_kernels.adam import DEFAULT_BETAS, DEFAULT_EPS, count_tiles
 from dictlearn_kernels.rounding import KEY_RANGE
 
 from ..config.schema import Config
-from ..dictionary.module import MATRIX_NAMES, Dictionary
-from ..distributed import DistributedContext
+from ..dictionary.module import Dictionary
+from ..dictionary.serialization import MATRIX_NAMES
+from ..dictionary.shard import get_index_tensor
+from ..mesh import Mesh
 from ..text.sampling import hash_integers
 from .momentum import RATES_KEY, SLOTS_KEY, MomentumPool, count_slots
 
@@ -71,16 +73,22 @@ class Optimizer:
     feature reconstructs its input, the decoder's update is also applied to its encoder.
     """
 
-    def __init__(self, dictionary: Dictionary, config: Config, target_l0: float, ranks: DistributedContext) -> None:
+    def __init__(self, dictionary: Dictionary, config: Config, target_l0: float, mesh: Mesh) -> None:
         self.dictionary, self.config, self.target_l0 = dictionary, config, target_l0
-        self.decoder_norms = dictionary.spec.decoder.compute_norms(dictionary.w_dec)  # Each step updates these.
-        self.encoder_norms = dictionary.spec.encoder.compute_norms(dictionary.w_enc)
-        spec = dictionary.spec  # A decoder that writes to more layers takes a larger step.
-        widths = self.decoder_norms.new_tensor([[len(span) * spec.d_out] for span in spec.decoder.spans])
+        spec, shard = dictionary.spec, dictionary.shard
+        # Each step updates the norms. The decoder's cover only this rank's matrices, [decoded groups, features].
+        self.decoder_norms = shard.decoder.compute_norms(dictionary.w_dec)
+        self.encoder_norms = shard.encoder.compute_norms(dictionary.w_enc)
+        spans = spec.decoder.spans  # A decoder that writes to more layers takes a larger step.
+        widths = self.decoder_norms.new_tensor([[len(spans[group]) * spec.d_out] for group in shard.decoded_groups])
+        self._matrix_ids = {
+            name: get_index_tensor(indices, dictionary.b_enc.device, torch.int32)
+            for name, indices in (("w_enc", shard.groups), ("w_dec", shard.decoder_matrices))
+        }
         self._full_rate_norms = FULL_RATE_NORM * (widths / spec.group_width).sqrt()
         is_plain = config.train.optimizer == "adam"
         self.pool = (
-            None if is_plain else MomentumPool(dictionary, count_slots(spec, target_l0, config.batch_size), ranks)
+            None if is_plain else MomentumPool(dictionary, count_slots(spec, target_l0, config.batch_size), mesh)
         )
         self.moments: dict[str, Tensor] = {}
         for name, tensor in dictionary.named_parameters():
@@ -100,7 +108,7 @@ class Optimizer:
         self._adam_scalars = dict(zip(names, self._scalars))
         rate, progress, step_phase, rounding_key = self._scalars[-1]
         self.schedule = ScheduleScalars(
-            rate, progress, step_phase, RoundingSeed(rounding_key, dictionary.local_feature_range.start)
+            rate, progress, step_phase, RoundingSeed(rounding_key, shard.features.start, self._matrix_ids["w_enc"])
         )
 
     @property
@@ -171,19 +179,24 @@ class Optimizer:
     def build_adam_update(self, name: str) -> AdamUpdate:
         """Build the Adam update for the dictionary's parameter `name`."""
         dictionary, pool = self.dictionary, self.pool if self._is_row_wise(name) else None
-        adam = AdamUpdate(
+        norms = {"w_enc": self.encoder_norms, "w_dec": self.decoder_norms}.get(name)
+        return AdamUpdate(
             (pool.moments if pool else self.moments)[f"{name}.mean"],
             self.moments[f"{name}.square"],
             self._adam_scalars[name],
             self.betas,
-            first_feature=dictionary.local_feature_range.start,
-            slots=pool.slots if pool else None,
-            norms={"w_enc": self.encoder_norms, "w_dec": self.decoder_norms}.get(name),
+            first_feature=dictionary.shard.features.start,
+            slots=pool.slots[: len(norms)] if pool and norms is not None else None,
+            norms=norms,
             max_step=max(MIN_MAX_STEP, MAX_STEP_SCALE / self.target_l0**0.5),
+            matrix_ids=self._matrix_ids.get(name),
         )
-        if name != "w_dec" or self.config.train.optimizer == "adam":
+
+    def build_decoder_update(self, norms: Tensor) -> AdamUpdate:
+        """Build the update of w_dec from its `norms` over all ranks' matrices, [decoded groups, features]."""
+        dictionary, adam = self.dictionary, self.build_adam_update("w_dec")
+        if self.config.train.optimizer == "adam":
             return adam
-        lr_scales = (self.decoder_norms / self._full_rate_norms).clamp_(MIN_LR_SCALE, 1)
-        return adam._replace(
-            tied=dictionary.w_enc if dictionary.spec.reads == dictionary.spec.writes else None, lr_scales=lr_scales
-        )
+        lr_scales = (norms / self._full_rate_norms).clamp_(MIN_LR_SCALE, 1)
+        is_tied = dictionary.spec.reads == dictionary.spec.writes
+        return adam._replace(tied=dictionary.w_enc if is_tied else None, lr_scales=lr_scales)

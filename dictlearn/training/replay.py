@@ -1,6 +1,7 @@
-"""Replaying the static part of a step as a CUDA graph, which takes one launch instead of about 200."""
+"""Replaying the static part of a step as CUDA graphs, which take a few launches instead of about 200."""
 
 import logging
+import warnings
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ..errors import get_first_line
+from ..graph_breaks import HostCall, handle_graph_breaks
 
 logger = logging.getLogger(__name__)
 
@@ -21,26 +23,50 @@ def report_eager_fallback(reason: str) -> None:
 
 
 class CudaGraphCapture:
-    """A `Capture` whose graphs share one memory pool, so the result of one is valid only until the next replay."""
+    """A `Capture` whose graphs share one memory pool, so the result of one is valid only until the next replay.
+
+    Each collective ends one graph and starts the next. None runs during a capture, so ranks may capture on different
+    steps.
+    """
 
     @cached_property
     def _pool(self) -> Any:
         return torch.cuda.graph_pool_handle()
 
-    def __call__(self, function: Callable[[], T]) -> Callable[[], T]:
-        graph = torch.cuda.CUDAGraph()
-        # The outer context restores the stream after a failed capture. Other threads may use the GPU meanwhile.
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
-        ):
-            result = function()
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
 
-        def replay_graph() -> T:
-            graph.replay()
+    def __call__(self, function: Callable[[], T]) -> Callable[[], T]:
+        graphs: list[torch.cuda.CUDAGraph] = []
+        calls: list[HostCall] = []
+
+        def begin_graph() -> None:
+            graphs.append(torch.cuda.CUDAGraph())
+            calls.append(graphs[-1].replay)
+            graphs[-1].capture_begin(self._pool, "thread_local")  # Other threads may use the GPU meanwhile.
+
+        def split_graph(call: HostCall) -> None:
+            graphs[-1].capture_end()
+            calls.append(call)
+            begin_graph()
+
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # The pool cannot use memory that the eager steps have cached.
+        with torch.cuda.stream(self._stream), handle_graph_breaks(split_graph), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # Between two adjacent collectives.
+            begin_graph()
+            try:
+                result = function()
+            finally:
+                graphs[-1].capture_end()
+
+        def replay_graphs() -> T:
+            for call in calls:
+                call()
             return result
 
-        return replay_graph
+        return replay_graphs
 
 
 class ReplayCache(Generic[T]):
@@ -50,6 +76,13 @@ class ReplayCache(Generic[T]):
         self.capture = capture
         self.replay_count = 0
         self._replays: dict[Hashable, Callable[[], T] | None] = {}
+        self._retired: list[Callable[[], T]] = []
+
+    def clear(self) -> None:
+        """Stop using the captured graphs, because a tensor that they read has moved."""
+        # One is kept, since torch releases a pool with its last graph, and later captures use the same pool.
+        self._retired = [replay for replay in self._replays.values() if replay][:1] or self._retired
+        self._replays = {}
 
     def run_function(self, key: Hashable | None, function: Callable[[], T]) -> T:
         """Run or replay `function`, and return its result.

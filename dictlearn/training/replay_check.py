@@ -9,6 +9,7 @@ from dictlearn_kernels import KernelDispatcher
 
 from ..activations.sources import Batch
 from ..dictionary.module import Dictionary
+from ..dictionary.shard import DictionaryShard
 from ..progress import report_wait
 from .replay import Capture, CudaGraphCapture, report_eager_fallback
 from .train_step import DictionaryTrainer
@@ -20,21 +21,22 @@ TOLERANCE = 1e-5
 
 def _create_small_trainer(learner: DictionaryTrainer) -> DictionaryTrainer:
     """Create a trainer like `learner` with FEATURE_COUNT features, because a full copy may not fit in memory."""
-    original, device = learner.dictionary, learner.ranks.device
+    original, device = learner.dictionary, learner.mesh.device
+    feature_count = FEATURE_COUNT * learner.mesh.feature_axis.world_size
     nesting = tuple(range(1, FEATURE_COUNT))[: len(original.spec.nesting)]
     spec = learner.activation.configure_spec(
-        replace(original.spec, features=FEATURE_COUNT, nesting=nesting), GROUP_L0 * original.spec.group_count
+        replace(original.spec, features=feature_count, nesting=nesting), GROUP_L0 * original.spec.group_count
     )
     with device:
-        dictionary = Dictionary(spec).requires_grad_(False)
-    generator = torch.Generator(device).manual_seed(0)
+        dictionary = Dictionary(spec, DictionaryShard.from_mesh(spec, learner.mesh)).requires_grad_(False)
+    generator = torch.Generator(device).manual_seed(learner.mesh.world.rank)
     for matrix in dictionary.w_enc, dictionary.w_dec:
         matrix.normal_(0, spec.group_width**-0.5, generator=generator)
     dictionary.threshold.fill_(learner.config.dictionary.threshold)
     dictionary.convert_matrices(original.w_dec.dtype)
     dictionary.kernels = KernelDispatcher(device, original.kernels.name, original.kernels.dtype, crossover=1.0)
     dictionary.kernels.allows_fallback = original.kernels.allows_fallback
-    trainer = DictionaryTrainer(learner.name, dictionary, learner.config, GROUP_L0 * spec.group_count, learner.ranks)
+    trainer = DictionaryTrainer(learner.name, dictionary, learner.config, GROUP_L0 * spec.group_count, learner.mesh)
     trainer.reviver.tokens_since_active.fill_(2**62)  # Mark all features as dead, so that revival is also compared.
     return trainer
 
@@ -43,10 +45,10 @@ def find_replay_difference(learner: DictionaryTrainer, capture: Capture) -> str 
     """Return the reason why replays by `capture` are unreliable for steps like those of `learner`, or None."""
     eager, replayed = _create_small_trainer(learner), _create_small_trainer(learner)
     replayed.replays.capture = capture
-    spec, device, last_step = eager.dictionary.spec, learner.ranks.device, learner.config.step_count
+    spec, device, last_step = eager.dictionary.spec, learner.mesh.device, learner.config.step_count
     generator = torch.Generator(device).manual_seed(1)
-    token_count = max(2, ROW_COUNT // spec.group_count)
-    shapes = (len(spec.reads), token_count, spec.d_in), (len(spec.writes), token_count, spec.d_out)
+    token_count, differing_names = max(2, ROW_COUNT // spec.group_count), []
+    shapes = [(len(mean), token_count, mean.shape[1]) for mean in (eager.dictionary.input_mean, eager.dictionary.b_dec)]
     for index in range(STEP_COUNT):
         batch = Batch.from_tensors([torch.randn(shape, generator=generator, device=device) for shape in shapes])
         step = max(1, last_step * index // (STEP_COUNT - 1))  # Covers warmup through the end of the decay.
@@ -54,19 +56,24 @@ def find_replay_difference(learner: DictionaryTrainer, capture: Capture) -> str 
             trainer.step(batch, step)._asdict() | trainer.state | trainer.pooled_state | trainer.dictionary.state_dict()
             for trainer in (eager, replayed)
         )
-        for name in expected.keys() - {"candidate_count"}:
-            if not torch.allclose(actual[name], expected[name], TOLERANCE, TOLERANCE**2):
-                return f"a replayed step differs from the eager one in {name}"
+        differing_names += [  # A rank that returned early would leave the others waiting in the next step.
+            name
+            for name in expected.keys() - {"candidate_count"}
+            if not torch.allclose(actual[name], expected[name], TOLERANCE, TOLERANCE**2)
+        ]
+    if differing_names:
+        return f"a replayed step differs from the eager one in {differing_names[0]}"
     return None if replayed.replays.replay_count else "no step of the start-up check was replayed"
 
 
 def enable_replays(learner: DictionaryTrainer, create_capture: Callable[[], Capture] = CudaGraphCapture) -> None:
-    """Enable CUDA graph replays if they pass the check. Collectives are not captured, so multi-rank runs stay eager."""
-    if learner.ranks.world_size > 1 or learner.dictionary.kernels.name != "triton":
+    """Enable CUDA graph replays if they pass the check on every rank."""
+    ranks = learner.mesh.world
+    if ranks.all_reduce_any(learner.dictionary.kernels.name != "triton"):
         return
     with report_wait("Compiling and checking the step"):
-        reason = find_replay_difference(learner, create_capture())
-    if reason:
+        reasons = ranks.all_gather_object(find_replay_difference(learner, create_capture()))
+    if reason := next(filter(None, reasons), None):
         report_eager_fallback(reason)
     else:
         learner.replays.capture = create_capture()

@@ -19,6 +19,7 @@ from ..config.schema import Config
 from ..dictionary.serialization import read_spec
 from ..distributed import DistributedContext, resolve_device_type, start_ranks
 from ..errors import STOP_SIGNALS, Interrupted, UserError
+from ..mesh import open_mesh
 from ..model.hook_points import migrate_format_1_site
 from ..model.language_model import LanguageModel
 from ..storage.files import require_space
@@ -108,8 +109,9 @@ def _run_training(
         if writer.manifest.finished:
             return writer.read_summary()
         resources.enter_context(_stop_on_signals(stop))
+        mesh = resources.enter_context(open_mesh(ranks, requirements.plan.partition))
         try:
-            return TrainingLoop(config, source, writer, ranks, stop, state, requirements).run_training()
+            return TrainingLoop(config, source, writer, mesh, stop, state, requirements).run_training()
         except InvalidRowError as error:
             with ranks.synchronize_errors():
                 if ranks.is_main_process:

@@ -10,8 +10,8 @@ from typing import Any
 
 from ..config.parser import flatten_settings, parse_config, to_yaml
 from ..config.schema import Config
-from ..dictionary.module import Dictionary
-from ..dictionary.serialization import open_weights, read_spec
+from ..dictionary.serialization import open_weights, read_spec, write_weights
+from ..dictionary.spec import DictionarySpec
 from ..distributed import DistributedContext
 from ..errors import CorruptFileError, UserError
 from ..progress import ProgressBar
@@ -19,9 +19,11 @@ from ..storage.files import commit_atomically, get_temporary_path, write_json, w
 from ..storage.outputs import lock_directory
 from ..storage.run_directory import RunDirectory, find_unused_path
 from ..storage.run_manifest import RunManifest
+from ..storage.shards import ShardContents
 from .config_resolution import load_config
 from .curves import write_curves
 from .migrations import add_new_settings, upgrade_manifest
+from .resharding import complete_exchanges
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +101,9 @@ class RunWriter(RunDirectory):
         if self.ranks.all_reduce_any(not self.path.is_dir() or self.config_file not in self.path.iterdir()):
             raise UserError(f"some ranks cannot read {self.path}; --out must be on a file system that all nodes share")
 
-    def write_results(self, dictionaries: dict[str, Dictionary], summary: dict[str, Any], history: Any) -> None:
+    def write_results(
+        self, dictionaries: dict[str, tuple[DictionarySpec, ShardContents]], summary: dict[str, Any], history: Any
+    ) -> None:
         """Save the dictionaries, the summary and the curves, and mark the run as finished.
 
         Earlier dictionaries are kept as dictionaries-1, dictionaries-2 and so on.
@@ -107,9 +111,10 @@ class RunWriter(RunDirectory):
         staging = get_temporary_path(self.dictionaries)
 
         def write_dictionaries() -> None:
-            staging.mkdir(exist_ok=True)
-            for name, dictionary in ProgressBar("Saving", dictionaries.items(), unit="dictionary"):
-                dictionary.write_shard(staging / name)
+            with complete_exchanges([contents for _, contents in dictionaries.values()]):
+                staging.mkdir(exist_ok=True)
+                for name, (spec, contents) in ProgressBar("Saving", dictionaries.items(), unit="dictionary"):
+                    write_weights(staging / name, spec, contents)
             if self.ranks.is_main_process and self.dictionaries.exists():
                 self.dictionaries.rename(find_unused_path(self.dictionaries))
 
@@ -120,6 +125,6 @@ class RunWriter(RunDirectory):
                 write_json(self.summary_file, summary)
                 self.manifest.write(self.manifest_file)
                 if find_spec("plotly"):  # Training also runs from a clone without the package's dependencies.
-                    models = next((dictionary.spec.models for dictionary in dictionaries.values()), ())
+                    models = next((spec.models for spec, _ in dictionaries.values()), ())
                     model_name = " and ".join(model.name for model in models) or self.manifest.settings["model.name"]
                     write_curves(self.metrics_file, summary, self.manifest.settings, model_name, self.curves_file)

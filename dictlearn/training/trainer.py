@@ -16,10 +16,10 @@ from ..activations.sources import ActivationSource, Batch
 from ..config.schema import Config
 from ..dictionary.fvu import RunningFVU
 from ..dictionary.module import Dictionary
-from ..distributed import DistributedContext
 from ..errors import Interrupted, UserError
+from ..mesh import Mesh
 from . import validation
-from .checkpoints import CheckpointWriter
+from .checkpoints import CheckpointWriter, collect_weights
 from .initialization import create_trainers, restore_trainers
 from .metrics import MetricsLogger, StepTimer
 from .normalization import SAMPLE_TOKENS, ActivationNormalizer
@@ -42,23 +42,24 @@ class TrainingLoop:
         config: Config,
         source: ActivationSource,
         writer: RunWriter,
-        ranks: DistributedContext,
+        mesh: Mesh,
         stop: Event,
         state: dict[str, Any],
         estimate: ResourceEstimate,
     ) -> None:
-        self.config, self.source, self.writer, self.ranks, self.stop = config, source, writer, ranks, stop
+        self.config, self.source, self.writer, self.mesh, self.stop = config, source, writer, mesh, stop
+        self.ranks = ranks = mesh.world
         # Without host memory for a copy of the state, training waits for each checkpoint write.
         self.saves_async = not ranks.all_reduce_any(not estimate.can_copy_state(ranks.device))
         self.step, self.metrics_bytes = state.get("step", 0), state.get("metrics_bytes", 0)
         position = BufferState(*state["buffer"]) if state else BufferState(find_unread_position(config, source))
-        self.buffer = ActivationBuffer(source, config, ranks, position, self.step)
+        self.buffer = ActivationBuffer(source, config, mesh, position, self.step)
         if checkpoint := writer.find_latest_checkpoint():
-            self.learners = restore_trainers(config, source.layout, ranks, checkpoint, state)
+            self.learners = restore_trainers(config, source.layout, mesh, checkpoint, state)
             if self.step < config.step_count:
                 self.buffer.get_current_chunk()  # Rejects changed input tensors before anything is written.
         else:
-            self.learners = create_trainers(config, source.layout, ranks, self.buffer.sample_tokens(SAMPLE_TOKENS))
+            self.learners = create_trainers(config, source.layout, mesh, self.buffer.sample_tokens(SAMPLE_TOKENS))
         for learner in self.learners:
             enable_replays(learner)
         self.scaling = ActivationNormalizer.from_dictionary(self.learners[0].dictionary)
@@ -136,7 +137,7 @@ class TrainingLoop:
         self, learner: DictionaryTrainer, timer: StepTimer, result: StepOutput, batch: Batch
     ) -> dict[str, Any]:
         """Return one row of metrics.jsonl. Raise UserError if the FVU is not finite."""
-        fvu = RunningFVU().add_batch(batch.targets, result.residual).fvu
+        fvu = self.mesh.average_sites(RunningFVU().add_batch(batch.targets, result.residual).fvu_by_site)
         if not math.isfinite(fvu):
             raise self._make_divergence_error(learner)
         dead_count = learner.reviver.is_dead.sum().item()
@@ -155,7 +156,7 @@ class TrainingLoop:
             "candidates": candidate_count / batch_size,
             "sinks_dropped": self.buffer.sink_count,
             "outliers": self.buffer.outlier_count,
-            **{name: float(value.mean()) for name, value in learner.replicated_state.items()},
+            **{name: self.mesh.average_sites(value.flatten()) for name, value in learner.replicated_state.items()},
         }
 
     def _record_position(self, dictionary: Dictionary) -> None:
@@ -200,6 +201,6 @@ class TrainingLoop:
             if reason := validation.get_divergence_reason(learner, self.writer.metrics_file, fvu):
                 summary.setdefault(learner.name, {})["ruined"] = reason
             else:
-                usable[learner.name] = learner.dictionary
+                usable[learner.name] = learner.dictionary.spec, collect_weights(learner)
         self.writer.write_results(usable, summary, self.source.state_dict())
         return summary

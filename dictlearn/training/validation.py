@@ -39,19 +39,19 @@ class ValidationAccumulator:
         self.activation_counts += result.activation_counts
 
     def compute_metrics(self) -> dict[str, Any]:
-        spec, token_count = self.trainer.dictionary.spec, self.all_tokens.token_count
+        spec, mesh, token_count = self.trainer.dictionary.spec, self.trainer.mesh, self.all_tokens.token_count
         counts = torch.stack([self.activation_counts.sum(), (self.activation_counts == 0).double().sum()])
-        active_count, dead_count = self.trainer.ranks.all_reduce_sum(counts).tolist()
-        inlier_error_fraction = (self.without_outliers.error / self.all_tokens.error).nan_to_num(1.0).mean()
+        active_count, dead_count = mesh.world.all_reduce_sum(counts).tolist()
+        inlier_error_fractions = (self.without_outliers.error / self.all_tokens.error).nan_to_num(1.0)
         return {
             "tokens": token_count,
-            "fvu": self.all_tokens.fvu,
+            "fvu": mesh.average_sites(self.all_tokens.fvu_by_site),
             "l0": active_count / token_count,
             "target_l0": self.trainer.target_l0,
             "dead": compute_dead_fraction(dead_count, spec.group_count * spec.features, active_count),
             "outliers": token_count - self.without_outliers.token_count,
-            "outlier_error_share": 1 - float(inlier_error_fraction),
-            "fvu_without_outliers": self.without_outliers.fvu,
+            "outlier_error_share": 1 - mesh.average_sites(inlier_error_fractions),
+            "fvu_without_outliers": mesh.average_sites(self.without_outliers.fvu_by_site),
         }
 
 
@@ -68,7 +68,7 @@ def compute_validation_metrics(
     accumulators = [ValidationAccumulator(trainer) for trainer in trainers]
     with ProgressBar("Validating", unit="token", unit_scale=True) as progress_bar:
         for chunk in held_out:
-            sharded = ShardedActivationChunk(chunk, trainers[0].ranks)
+            sharded = ShardedActivationChunk(chunk, trainers[0].mesh)
             for tokens, is_outliers in (sharded.usable_indices, False), (sharded.outlier_indices, True):
                 for batch in map(scaling.normalize_batch, sharded.read_batches(tokens, batch_size)):
                     for accumulator in accumulators:
@@ -87,11 +87,11 @@ def get_divergence_reason(trainer: DictionaryTrainer, metrics_file: Path, held_o
     `metrics_file`.
     """
     reason = None
-    if trainer.ranks.is_main_process:
+    if trainer.mesh.world.is_main_process:
         with metrics_file.open() as file:
             curve = [row["fvu"] for row in map(json.loads, file) if row["dictionary"] == trainer.name]
         reason = detect_divergence(curve, held_out_fvu, steered=trainer.config.sparsity.control == "target")
-    return trainer.ranks.all_gather_object(reason)[0]
+    return trainer.mesh.world.all_gather_object(reason)[0]
 
 
 def detect_divergence(curve: list[float], held_out_fvu: float | None, steered: bool) -> str | None:

@@ -16,8 +16,8 @@ from ..dictionary.loading import find_dictionary, get_training_corpora
 from ..dictionary.module import Dictionary
 from ..dictionary.serialization import read_spec
 from ..dictionary.spec import KINDS, DictionarySpec
-from ..distributed import DistributedContext
 from ..errors import UserError
+from ..mesh import Mesh
 from ..storage.run_directory import RunDirectory
 from ..text.provenance import is_local
 from .normalization import ActivationNormalizer
@@ -97,7 +97,7 @@ def find_unread_position(config: Config, source: ActivationSource) -> Sequence[A
 
 @torch.no_grad()
 def load_initial_weights(
-    module: Dictionary, scaling: ActivationNormalizer, sample: Batch, config: Config, ranks: DistributedContext
+    module: Dictionary, scaling: ActivationNormalizer, sample: Batch, config: Config, mesh: Mesh
 ) -> float:
     """Load dictionary.start into `module` and convert it to this run's units, preserving its function.
 
@@ -105,6 +105,7 @@ def load_initial_weights(
         Its L0 on the normalized `sample`.
     """
     assert config.dictionary.start
+    ranks, shard = mesh.world, module.shard
     with ranks.synchronize_errors():
         start = find_dictionary(config.dictionary.start)
         module.read_shard(start)
@@ -114,12 +115,9 @@ def load_initial_weights(
     module.set_normalization(*scaling)
 
     # The learning rates assume similar encoder and decoder norms. Other libraries use other units.
-    squares = (
-        torch.stack([module.w_enc.norm(dim=-1), module.spec.decoder.compute_norms(module.w_dec)])
-        .square()
-        .sum(-1, keepdim=True)
-    )
-    encoder, decoder = ranks.all_reduce_sum(squares).sqrt()
+    decoder_norms = shard.start_norm_sum(shard.decoder.compute_norms(module.w_dec), mesh.layer_axis)()
+    norms = torch.stack([module.w_enc.norm(dim=-1), decoder_norms[: len(shard.groups)]])
+    encoder, decoder = mesh.feature_axis.all_reduce_sum(norms.square().sum(-1, keepdim=True)).sqrt()
     ratio = (decoder / encoder).nan_to_num(1.0, 1.0).clamp(1e-6, 1e6)
     factor = torch.where(ratio.log().abs() > math.log(MAX_NORM_RATIO), ratio.sqrt(), 1.0).expand_as(module.threshold)
     if get_activation_type(config.dictionary.activation).has_shared_threshold and not ranks.all_reduce_any(
@@ -132,7 +130,8 @@ def load_initial_weights(
     module.w_enc *= factor[..., None]
     module.b_enc *= factor
     module.threshold.mul_(factor).clamp_(min=MIN_THRESHOLD)
-    module.w_dec /= factor[[group for group, _ in module.spec.decoder.connections], :, None]
+    decoded_factor = shard.start_group_sum(factor, mesh.layer_axis)()
+    module.w_dec /= decoded_factor[[group for group, _ in shard.decoder.connections], :, None]
 
     pattern, pre = module.kernels.encode(
         module.group_inputs(sample.inputs), module.w_enc, module.b_enc, module.threshold

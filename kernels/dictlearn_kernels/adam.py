@@ -71,6 +71,7 @@ class AdamUpdate(NamedTuple):
     slots: Tensor | None = None  # int32 [groups, features]: each feature's row of `exp_avg`, or -1.
     norms: Tensor | None = None  # [groups, features]: each feature's norm over its matrices, which is kept current.
     max_step: float = 1.0  # Bounds the root mean square of a tile's step without momentum, in learning rates.
+    matrix_ids: Tensor | None = None  # See `RoundingSeed`.
 
     @property
     def tied_sites(self) -> int:
@@ -78,7 +79,23 @@ class AdamUpdate(NamedTuple):
 
     @property
     def rounding(self) -> RoundingSeed:
-        return RoundingSeed(self.scalars[2], self.first_feature)
+        return RoundingSeed(self.scalars[2], self.first_feature, self.matrix_ids)
+
+    def select_groups(self, groups: slice, matrices: slice) -> "AdamUpdate":
+        """Return the update of `groups` alone, which own `matrices`. Only the leading groups may have tied weights."""
+
+        def select(tensor: Tensor | None, rows: slice) -> Tensor | None:
+            return None if tensor is None else tensor[rows]
+
+        return self._replace(
+            exp_avg=self.exp_avg[matrices],
+            exp_avg_sq=self.exp_avg_sq[matrices],
+            matrix_ids=self.rounding.get_matrix_ids(len(self.exp_avg))[matrices],
+            tied=None if groups.start else self.tied,
+            lr_scales=select(self.lr_scales, groups),
+            slots=select(self.slots, groups),
+            norms=select(self.norms, groups),
+        )
 
     def get_lr_scales(self, group_count: int) -> Tensor:
         """Return the learning-rate multipliers, [groups, features]. They are 1 if none are set."""
@@ -109,7 +126,8 @@ class AdamUpdate(NamedTuple):
                 direction = self._update_row_moments(grad, index, self.slots[group], noise)
             delta = direction.mul_(-learning_rates[group, :, None])
             _add_rounded(weight[index], delta, noise, WEIGHT_SHIFT)
-            if self.tied is not None and (site := slot - connectivity.spans[group].start) < self.tied_sites:
+            site = slot - connectivity.spans[group].start
+            if self.tied is not None and group < len(self.tied) and site < self.tied_sites:
                 _add_rounded(self.tied[group, :, site * width : (site + 1) * width], delta, noise, MEAN_SHIFT)
         if self.norms is not None:
             self.norms.copy_(connectivity.compute_norms(weight))

@@ -1,5 +1,6 @@
 """The encoder's result, which links the step's one device synchronization to the part with static shapes."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -7,6 +8,15 @@ import torch
 from torch import Tensor
 
 from .patterns import Pattern, SparsePattern
+
+MIN_PADDED_COUNT = 1024
+SIZES_PER_OCTAVE = 4  # Padded counts per power of two. Each needs a separate CUDA graph.
+
+
+def get_padded_count(count: int) -> int:
+    """Round `count` up to one of a few static sizes."""
+    granularity = 1 << max(0, (count // SIZES_PER_OCTAVE).bit_length() - 1)
+    return max(MIN_PADDED_COUNT, math.ceil(count / granularity) * granularity)
 
 
 class RowStatistics(NamedTuple):

@@ -95,15 +95,28 @@ class KernelDispatcher:
         return replace(pattern, sum_segments=partial(self._call_backend, "sum_segments", None)), pre
 
     def find_candidates(
-        self, x: Tensor, weight: Tensor, bias: Tensor, cutoff: Tensor, counts_rows: bool = False
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        cutoff: Tensor,
+        counts_rows: bool = False,
+        allows_dense: bool = True,
     ) -> Candidates:
-        """Return candidates that include every entry above `cutoff`. See `Backend.find_candidates` for shapes."""
+        """Return candidates that include every entry above `cutoff`. See `Backend.find_candidates` for shapes.
+
+        Args:
+            allows_dense: Whether the pattern may be a `DensePattern`.
+        """
         limit = int(self.crossover * x.shape[1] * bias.numel())
         if limit and (
             sparse := self._call_backend("find_candidates", None, x, weight, bias, cutoff, limit, counts_rows)
         ):
             return sparse._replace(build_pattern=partial(self._build_pattern, sparse))
-        return wrap_entries(*self.dense.compute_preactivations(x, weight, bias), cutoff, counts_rows)
+        pattern, pre = self.dense.compute_preactivations(x, weight, bias)
+        if allows_dense:
+            return wrap_entries(pattern, pre, cutoff, counts_rows)
+        return wrap_entries(*pattern.select_entries(pre > pattern.gather_by_feature(cutoff), pre), cutoff, counts_rows)
 
     def encode(self, x: Tensor, weight: Tensor, bias: Tensor, cutoff: Tensor) -> tuple[Pattern, Tensor]:
         """Return the pattern of `find_candidates` and its pre-activations, without padding."""

@@ -1,7 +1,7 @@
 """Stochastic rounding to bfloat16, so that updates below one unit in the last place (ULP) still accumulate.
 
-The noise is a hash of a key, the matrix index, the feature's global index and the column. Every back end computes the
-same hash, so results do not depend on how the features are sharded. A weight and its two moments share the 32 bits:
+The noise is a hash of a key, the global indices of the matrix and the feature, and the column. Every back end computes
+the same hash, so results do not depend on the sharding. A weight and its two moments share the 32 bits:
 each is unbiased, but they are not independent.
 """
 
@@ -20,6 +20,13 @@ class RoundingSeed(NamedTuple):
 
     key: Tensor  # float32 scalar on the device: an integer below KEY_RANGE that is new for each step and tensor.
     first_feature: int = 0  # Global index of this rank's first feature.
+    matrix_ids: Tensor | None = None  # int32 [matrices]: the global index of each of this rank's matrices.
+
+    def get_matrix_ids(self, matrix_count: int) -> Tensor:
+        """Return `matrix_ids`, which by default are the local indices."""
+        if self.matrix_ids is None:
+            return torch.arange(matrix_count, dtype=torch.int32, device=self.key.device)
+        return self.matrix_ids
 
 
 def _hash_bits(bits: Tensor) -> Tensor:
@@ -32,7 +39,8 @@ def _hash_bits(bits: Tensor) -> Tensor:
 def draw_noise(rounding: RoundingSeed, matrix_index: int, matrix: Tensor) -> Tensor:
     """Return int32 noise for `matrix`, [features, width], which is at `matrix_index` in its stacked weight."""
     features, columns = (torch.arange(size, dtype=torch.int32, device=matrix.device) for size in matrix.shape)
-    matrix_hash = _hash_bits(_hash_bits(rounding.key.int()) + matrix_index)
+    matrix_id = matrix_index if rounding.matrix_ids is None else rounding.matrix_ids[matrix_index]
+    matrix_hash = _hash_bits(_hash_bits(rounding.key.int()) + matrix_id)
     return _hash_bits(_hash_bits(matrix_hash + rounding.first_feature + features)[:, None] + columns)
 
 

@@ -13,8 +13,7 @@ from safetensors.torch import save_file
 
 import dictlearn
 from dictlearn import Dictionary, UserError
-from dictlearn.dictionary.module import get_tensor_shapes
-from dictlearn.dictionary.serialization import SHARDED_NAMES, write_spec
+from dictlearn.dictionary.serialization import SHARDED_NAMES, create_weights_writer, write_spec
 from dictlearn.storage import shards
 from dictlearn.storage.digests import compute_matrix_digest
 from support import random_dictionary
@@ -69,7 +68,7 @@ def test_fingerprint_is_independent_of_shards_dtype_and_laziness(dictionary, tmp
 
 def test_shard_writer_digest_counts_unwritten_matrices_as_zero(dictionary, tmp_path):
     dictionary.w_dec.data[1] = 0
-    writer = shards.ShardWriter(tmp_path, "weights", get_tensor_shapes(dictionary.spec, 24), SHARDED_NAMES)
+    writer = create_weights_writer(tmp_path, dictionary.shard.get_tensor_shapes())
     for name, tensor in dictionary.state_dict().items():
         for index, value in enumerate(tensor):
             if (name, index) != ("w_dec", 1):

@@ -10,7 +10,7 @@ from triton.runtime.errors import OutOfResources
 import dictlearn
 from benchmarks.workload import Shape, Workload
 from dictlearn.dictionary import backend
-from dictlearn.distributed import DistributedContext
+from dictlearn.mesh import Mesh
 from dictlearn.training.train_step import DictionaryTrainer
 from dictlearn_kernels import GpuTarget, KernelDispatcher, KernelLaunchError, kernels
 from dictlearn_kernels.check import find_mismatches
@@ -44,7 +44,7 @@ def train_weights(dispatcher, activation):
     dictionary = work.create_dictionary()
     dictionary.kernels = dispatcher
     config = dictlearn.load_config({"dictionary.activation": activation, "train.tokens": 10 * 1024})
-    trainer = DictionaryTrainer("test", dictionary, config, 4, DistributedContext(device=torch.device(DEVICE)))
+    trainer = DictionaryTrainer("test", dictionary, config, 4, Mesh.from_device(DEVICE))
     for step, batch in enumerate(work.create_batches(), 1):
         trainer.step(batch, step)
     return dictionary.state_dict()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dictlearn_kernels import AdamScalars, AdamUpdate, KernelDispatcher, LayerConnectivity, RoundingSeed, SparsePattern
+from dictlearn_kernels.candidates import get_padded_count
 from dictlearn_kernels.check import find_mismatches
-from dictlearn_kernels.gpu import get_padded_count
 from dictlearn_kernels.gpu.segments import sum_segments
 from support import DEVICE
 

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dictlearn
 from dictlearn import LanguageModel, UserError
 from dictlearn.activations import forward_batches
-from dictlearn.activations.sources import Layout
+from dictlearn.activations.sources import Layout, restore_activations
 from dictlearn.cli import main
 from dictlearn.config.schema import DataConfig
 from dictlearn.distributed import DistributedContext
@@ -140,7 +140,9 @@ def test_bfloat16_buffer_preserves_activations_with_large_offset(settings, tiny)
         for dtype in "float32", "bfloat16":
             with open_source(settings | {"train.dtype": dtype}, model) as source:
                 chunks.append(source.read_chunk(()))
-    expected, actual = (chunk.restore_activations(chunk.batch).inputs for chunk in chunks)
+    expected, actual = (
+        restore_activations(chunk.batch, chunk.centre.tensors if chunk.centre else ()).inputs for chunk in chunks
+    )
     assert chunks[1].batch.inputs.dtype == torch.bfloat16
     assert (actual - expected).square().mean() < 1e-5 * expected.var(1).mean()
     assert (expected.bfloat16() - expected).square().mean() > 1e-3 * expected.var(1).mean()

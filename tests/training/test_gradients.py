@@ -8,7 +8,7 @@ import torch
 
 from dictlearn import load_config
 from dictlearn.activations.sources import Batch
-from dictlearn.distributed import DistributedContext
+from dictlearn.mesh import Mesh
 from dictlearn.training import momentum
 from dictlearn.training.optimizer import L0_CLIP_RATIO
 from dictlearn.training.train_step import JUMP_GRADIENT_SCALE, DictionaryTrainer
@@ -105,9 +105,7 @@ def test_step_gradients_match_autograd(backend, kind, options, settings, monkeyp
 
     fixed = {"sparsity.control": "fixed", "sparsity.coefficient": COEFFICIENT, "dictionary.bandwidth": BANDWIDTH}
     dictionary.to(device).kernels = KernelDispatcher(device, backend, crossover=None if backend == "dense" else 1.0)
-    learner = DictionaryTrainer(
-        "d", dictionary, load_config(fixed | settings), TARGET, DistributedContext(device=device)
-    )
+    learner = DictionaryTrainer("d", dictionary, load_config(fixed | settings), TARGET, Mesh.from_device(device))
     if pool := learner.optimizer.pool:
         pool.assign_slots(torch.ones_like(pool.slots, dtype=torch.bool))
     learner.step(Batch(*(tensor.to(device) for tensor in batch)), 1)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import dictlearn
 from benchmarks.contenders import create_trainer
 from benchmarks.workload import Shape, Workload
-from dictlearn.distributed import DistributedContext
+from dictlearn.mesh import Mesh
 from dictlearn.training.momentum import MomentumPool
 from support import ROOT, random_dictionary, read_metrics, start_python, wait_for_exit
 
@@ -49,7 +49,7 @@ def test_selection_keeps_the_momentum_of_features_that_stay(seed):
     torch.manual_seed(seed)
     dictionary = random_dictionary("wcc", features=64)
     pool, groups = (
-        MomentumPool(dictionary, 4, DistributedContext()),
+        MomentumPool(dictionary, 4, Mesh()),
         [g for g, _ in dictionary.spec.decoder.connections],
     )
     moments, expected = pool.moments["w_dec.mean"], torch.zeros_like(dictionary.w_dec)

@@ -7,7 +7,7 @@ import dictlearn
 from dictlearn import UserError
 from dictlearn.activations.sources import Batch
 from dictlearn.cli import main
-from dictlearn.distributed import DistributedContext
+from dictlearn.mesh import Mesh
 from dictlearn.training import checkpoints, feature_order
 from dictlearn.training.train_step import DictionaryTrainer
 from support import make_activations, random_dictionary
@@ -56,9 +56,7 @@ def test_sorting_permutes_whole_features_by_frequency(kind, monkeypatch):
     trainers = []
     for last_sort_progress in 1, 0:
         monkeypatch.setattr(feature_order, "LAST_SORT_PROGRESS", last_sort_progress)
-        trainers.append(
-            DictionaryTrainer("d", random_dictionary(kind, nesting=(4, 10)), config, 6, DistributedContext())
-        )
+        trainers.append(DictionaryTrainer("d", random_dictionary(kind, nesting=(4, 10)), config, 6, Mesh()))
         for step, batch in enumerate(batches, 1):
             trainers[-1].step(batch, step)
     actual, expected = (trainer.state | trainer.dictionary.state_dict() for trainer in trainers)
@@ -82,11 +80,10 @@ def test_nested_checkpoint_without_activation_counts_resumes(tmp_path, monkeypat
     config["train.optimizer"] = "adam"  # Its state is otherwise that of format 3.
     write_shard = checkpoints.write_shard
 
-    def write_without_counts(directory, stem, tensors, sharded, features):
-        tensors = {
-            name: tensor for name, tensor in tensors.items() if name not in ("activation_counts", "encoder_norms")
-        }
-        write_shard(directory, stem, tensors, [name for name in sharded if name in tensors], features)
+    def write_without_counts(directory, stem, contents):
+        layouts = {k: v for k, v in contents.layouts.items() if k not in ("activation_counts", "encoder_norms")}
+        parts = [part for part in contents.parts if part.name in layouts]
+        write_shard(directory, stem, contents._replace(layouts=layouts, parts=parts))
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "write_shard", write_without_counts)

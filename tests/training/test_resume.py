@@ -44,7 +44,7 @@ runpy.run_path("recipes/train_wcc.py", run_name="__main__")
 STEP, PUBLISH, WRITE = (
     "dictlearn.training.train_step DictionaryTrainer.step",
     "dictlearn.training.run_writer commit_atomically",
-    "dictlearn.storage.shards write_tensors",
+    "dictlearn.storage.shards ShardWriter.finish",
 )
 
 
@@ -220,12 +220,12 @@ def test_non_finite_loss_keeps_last_valid_checkpoint(job, tmp_path, monkeypatch,
 
 
 def test_async_checkpoint_writes_snapshot_while_training_continues(job, tmp_path, monkeypatch):
-    write, step, advanced, written, expected = shards.write_tensors, DictionaryTrainer.step, Event(), [], []
+    write, step, advanced, written, expected = checkpoints.write_weights, DictionaryTrainer.step, Event(), [], []
 
-    def blocking_write(path, tensors, *arguments):
-        if "000007" in str(path) and "w_dec" in tensors:
-            written.append(advanced.wait(30) and tensors["w_dec"].clone())
-        write(path, tensors, *arguments)
+    def blocking_write(directory, spec, contents):
+        if "000007" in str(directory):
+            written.append(advanced.wait(30) and torch.stack([t for name, _, t in contents.parts if name == "w_dec"]))
+        write(directory, spec, contents)
 
     def recording_step(learner, batch, step_index):
         if step_index == 8:
@@ -234,7 +234,7 @@ def test_async_checkpoint_writes_snapshot_while_training_continues(job, tmp_path
             advanced.set()
         return step(learner, batch, step_index)
 
-    monkeypatch.setattr(shards, "write_tensors", blocking_write)
+    monkeypatch.setattr(checkpoints, "write_weights", blocking_write)
     monkeypatch.setattr(DictionaryTrainer, "step", recording_step)
     dictlearn.train(job, tmp_path / "run")
     assert torch.equal(*written, *expected)

@@ -11,7 +11,7 @@ from dictlearn import UserError
 from dictlearn.activations.buffer import ShardedActivationChunk
 from dictlearn.activations.sources import ActivationChunk, Batch
 from dictlearn.cli import main
-from dictlearn.distributed import DistributedContext
+from dictlearn.mesh import Mesh
 from dictlearn.training.validation import detect_divergence
 from support import PYTHIA, format_flags, make_activations, read_metrics
 
@@ -139,12 +139,7 @@ def test_large_token_is_outlier_only_if_its_direction_is_rare():
     x, (common, rare) = torch.randn(20_000, 64, generator=generator), 16 * torch.eye(64)[:2]
     x[100:140] += common
     x[[7, 9000]] += rare
-    chunk = ShardedActivationChunk(ActivationChunk(Batch.from_tensors([x[None]])), DistributedContext())
+    chunk = ShardedActivationChunk(ActivationChunk(Batch.from_tensors([x[None]])), Mesh())
     assert sorted(set(range(20_000)) - set(chunk.usable_indices.tolist())) == [7, 9000]
     x[::20] *= 2.2  # many large tokens, in unrelated directions
-    assert (
-        ShardedActivationChunk(
-            ActivationChunk(Batch.from_tensors([x[None]])), DistributedContext()
-        ).outlier_indices.size
-        <= 8
-    )
+    assert ShardedActivationChunk(ActivationChunk(Batch.from_tensors([x[None]])), Mesh()).outlier_indices.size <= 8

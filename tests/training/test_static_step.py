@@ -8,11 +8,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from benchmarks.mesh_rank import create_rank_trainer
+from benchmarks.workload import Shape, Workload
 from dictlearn import load_config
 from dictlearn.activations.sources import Batch
 from dictlearn.dictionary.spec import KINDS
-from dictlearn.distributed import DistributedContext
+from dictlearn.graph_breaks import handle_graph_breaks
+from dictlearn.mesh import Mesh
 from dictlearn.training import replay_check
+from dictlearn.training.mesh_plan import MeshPlan
 from dictlearn.training.replay import CudaGraphCapture, ReplayCache
 from dictlearn.training.train_step import DictionaryTrainer
 from dictlearn_kernels import KernelDispatcher
@@ -46,9 +50,7 @@ def create_learner(kind, activation, settings):
     dictionary = random_dictionary(kind, layers=(0, 1), features=6, width=8, **options).to(DEVICE)
     dictionary.convert_matrices(torch.bfloat16 if "train.state_dtype" in settings else torch.float32)
     dictionary.kernels = KernelDispatcher(DEVICE, "triton", crossover=1.0)
-    learner = DictionaryTrainer(
-        "test", dictionary, config, 2 * dictionary.spec.group_count, DistributedContext(device=torch.device(DEVICE))
-    )
+    learner = DictionaryTrainer("test", dictionary, config, 2 * dictionary.spec.group_count, Mesh.from_device(DEVICE))
     generator = torch.Generator().manual_seed(0)
     sizes = len(dictionary.spec.reads), len(dictionary.spec.writes)
     return learner, Batch(*(torch.randn(size, 5, 8, generator=generator).to(DEVICE) for size in sizes))
@@ -134,6 +136,20 @@ def test_captured_function_runs_on_fake_tensors(kind, activation, settings, monk
     with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
         result = functions[0]()
     assert result.activation_counts.shape == learner.dictionary.b_enc.shape and result.activation_counts.fake_mode
+
+
+def test_step_on_a_mesh_is_static_between_its_collectives(monkeypatch):
+    work = Workload(Shape(4, 8, 6, 5, 4), "wcc", "jumprelu", DEVICE)
+    trainer = create_rank_trainer(work, MeshPlan(((0, 3), (1, 2)), 2), 1, "triton")
+    trainer.dictionary.kernels.crossover, functions, collectives = 1.0, [], []
+    trainer.replays.capture = functions.append
+    for step, batch in enumerate(2 * work.create_batches(2), 1):
+        trainer.step(batch, step)
+    LaunchRecorder(monkeypatch, runs_kernels=False)
+    with FakeTensorMode(allow_non_fake_inputs=True), handle_graph_breaks(collectives.append):
+        functions[0]()
+    # A start and a wait for the norms, the candidates, two ranges of sites, the L0 and the gradients.
+    assert len(collectives) == 2 * 6
 
 
 def capture_without_gpu(function):

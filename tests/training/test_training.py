@@ -13,6 +13,7 @@ from dictlearn.cli import main
 from dictlearn.dictionary.fvu import RunningFVU
 from dictlearn.dictionary.spec import KINDS
 from dictlearn.distributed import DistributedContext
+from dictlearn.mesh import Mesh
 from dictlearn.model.sites import HookPoint
 from dictlearn.training.inputs import resolve_inputs
 from support import format_flags, load_run_weights, make_activations, read_metrics, read_prose, tiny_model, write_rows
@@ -132,7 +133,7 @@ def test_buffer_serves_each_token_reuse_times_and_restores_position():
                 config, Event(), None
             ),
             config,
-            DistributedContext(),
+            Mesh(),
             *position,
         )
 

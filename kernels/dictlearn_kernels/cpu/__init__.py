@@ -112,7 +112,8 @@ class CpuBackend:
         )
 
     def scale_rows(self, weight: Tensor, factors: Tensor, row_rounding: RoundingSeed) -> None:
-        loops.scale_rows(_view_rows(weight), factors.numpy(), int(row_rounding.key.numpy()), row_rounding.first_feature)
+        key, matrix_ids = int(row_rounding.key.numpy()), row_rounding.get_matrix_ids(len(weight)).numpy()
+        loops.scale_rows(_view_rows(weight), factors.numpy(), key, row_rounding.first_feature, matrix_ids)
 
     def decode(
         self, pattern: SparsePattern, values: Tensor, weight: Tensor, connectivity: LayerConnectivity, out: Tensor
@@ -149,11 +150,12 @@ class CpuBackend:
         lr_scales = adam.get_lr_scales(group_count) if adam else decay
         slots = _flatten(adam.slots) if adam and adam.slots is not None else np.empty(0, np.int32)
         scalars = np.array((*adam.betas, *adam.scalars.numpy()[:3], adam.max_step) if adam else (), np.float32)
+        matrix_ids = adam.rounding.get_matrix_ids(len(weight)).numpy() if adam else np.empty(0, np.int32)
         sorted_dots, squared_norms = loops.backward(
             starts, token, sorted_values, _view_rows(upstream), _view_rows(weight),
             connectivity.get_index_table(weight.device).numpy(), _flatten(decay),
             _view_rows(exp_avg), _view_rows(exp_avg_sq), slots,
-            scalars, adam.first_feature if adam else 0, _flatten(lr_scales),
+            scalars, adam.first_feature if adam else 0, matrix_ids, _flatten(lr_scales),
             _view_rows(tied.view(-1, weight.shape[-1])), dots, token_count, feature_count, ADAM_COST,
             _sync_thread_count(),
         )  # fmt: skip

@@ -213,6 +213,7 @@ def backward(
     slots: ndarray,
     adam: ndarray,
     first_feature: int,
+    matrix_ids: ndarray,
     lr_scales: ndarray,
     tied: ndarray,
     compute_dots: bool,
@@ -287,7 +288,7 @@ def backward(
 
                     beta1, beta2, lr, eps = adam[0], adam[1], adam[2] * lr_scales[column], adam[3]
                     feature = column - group * feature_count
-                    row_hash = hash_row(np.int64(adam[4]), matrix, first_feature + feature)
+                    row_hash = hash_row(np.int64(adam[4]), np.int64(matrix_ids[matrix]), first_feature + feature)
                     slot = np.int64(slots[column]) if is_row_wise else feature
                     if is_row_wise:
                         clipping_factor = float32(slot < 0) / adam[5]
@@ -331,12 +332,13 @@ def backward(
 
 
 @jit_serial
-def scale_rows(weight: ndarray, factors: ndarray, key: int, first_feature: int) -> None:
+def scale_rows(weight: ndarray, factors: ndarray, key: int, first_feature: int, matrix_ids: ndarray) -> None:
     """Multiply the rows of `weight` in place by `factors`, [matrices, features]."""
     for matrix in range(factors.shape[0]):
         for feature in range(factors.shape[1]):
             if factors[matrix, feature] != 1:
-                row, row_hash = matrix * factors.shape[1] + feature, hash_row(key, matrix, first_feature + feature)
+                row = matrix * factors.shape[1] + feature
+                row_hash = hash_row(key, np.int64(matrix_ids[matrix]), first_feature + feature)
                 for j in range(weight.shape[1]):
                     scaled = to_float32(weight[row, j]) * factors[matrix, feature]
                     weight[row, j] = round_like(weight[row, j], scaled, hash_bits(row_hash + j) >> WEIGHT_SHIFT)

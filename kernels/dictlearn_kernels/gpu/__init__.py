@@ -12,20 +12,11 @@ import torch
 from torch import Tensor
 
 from ..adam import AdamUpdate
-from ..candidates import Candidates, RowStatistics
+from ..candidates import Candidates, RowStatistics, get_padded_count
 from ..connectivity import LayerConnectivity
 from ..interface import BackwardOutput
 from ..patterns import PADDING_PREACTIVATION, Shape, SparsePattern
 from . import backward, decode, encode, rounding, segments
-
-MIN_PADDED_COUNT = 1024
-SIZES_PER_OCTAVE = 4  # Padded counts per power of two. Each needs a separate CUDA graph.
-
-
-def get_padded_count(count: int) -> int:
-    """Round `count` up to one of a few static sizes."""
-    granularity = 1 << max(0, (count // SIZES_PER_OCTAVE).bit_length() - 1)
-    return max(MIN_PADDED_COUNT, math.ceil(count / granularity) * granularity)
 
 
 def _sort_candidates(buffers: encode.CandidateBuffers, shape: Shape, padded_count: int) -> tuple[SparsePattern, Tensor]:

@@ -41,7 +41,7 @@ def get_launch_settings(dtype: torch.dtype, width: int, target: GpuTarget, is_ra
 
 @triton.jit(
     do_not_specialize=["entry_count", "token_count", "rank_first_feature", "slot_count"],
-    do_not_specialize_on_alignment=["scalars_ptr"],
+    do_not_specialize_on_alignment=["matrix_ids_ptr", "scalars_ptr"],
 )
 def backward_kernel(
     listed_columns_ptr: tl.tensor,
@@ -61,6 +61,7 @@ def backward_kernel(
     tied_ptr: tl.tensor,
     dots_ptr: tl.tensor,
     squared_norms_ptr: tl.tensor,
+    matrix_ids_ptr: tl.tensor,
     scalars_ptr: tl.tensor,
     beta1: float,
     beta2: float,
@@ -123,7 +124,7 @@ def backward_kernel(
     if ADAM:
         lr, eps = tl.load(scalars_ptr), tl.load(scalars_ptr + 1)
         lr *= tl.load(lr_scales_ptr + columns, feature_mask, 0.0)
-        noise = draw_noise(tl.load(scalars_ptr + 2), matrix, rank_first_feature + features, j)
+        noise = draw_noise(tl.load(scalars_ptr + 2), tl.load(matrix_ids_ptr + matrix), rank_first_feature + features, j)
         if PER_ELEMENT:
             slots = features
             v = beta2 * tl.load(exp_avg_sq_ptr + offsets, mask, 0.0).to(tl.float32) + (1 - beta2) * grad * grad
@@ -217,6 +218,7 @@ def backward(
         _build_matrix_table(connectivity, weight.device), decay.contiguous(),
         *((adam.exp_avg, adam.exp_avg_sq) if adam else (grad, grad)), entries.column if slots is None else slots,
         adam.get_lr_scales(group_count) if adam else decay, tied, partial_dots, squared_norms,
+        adam.rounding.get_matrix_ids(len(weight)) if adam else entries.column,
         *((adam.scalars, *adam.betas, adam.max_step) if adam else (decay, 0.0, 0.0, 0.0)),
         *((adam.first_feature, adam.exp_avg.shape[1]) if adam else (0, 0)),
         entry_count, token_count, feature_count, column_count,

@@ -44,6 +44,7 @@ def scale_rows_kernel(
     weight_ptr: tl.tensor,
     factors_ptr: tl.tensor,
     key_ptr: tl.tensor,
+    matrix_ids_ptr: tl.tensor,
     feature_count: int,
     first_feature: int,
     WIDTH: tl.constexpr,
@@ -59,7 +60,7 @@ def scale_rows_kernel(
             pointers = weight_ptr + rows[:, None] * WIDTH + columns[None, :]
             mask = (factors != 1)[:, None] & (columns < WIDTH)[None, :]
             scaled = tl.load(pointers, mask, 0.0).to(tl.float32) * factors[:, None]
-            noise = draw_noise(tl.load(key_ptr), matrix, first_feature + features, columns)
+            noise = draw_noise(tl.load(key_ptr), tl.load(matrix_ids_ptr + matrix), first_feature + features, columns)
             tl.store(pointers, round_to_pointee(weight_ptr, scaled, noise, WEIGHT_SHIFT), mask)
 
 
@@ -67,5 +68,7 @@ def scale_rows(weight: Tensor, factors: Tensor, row_rounding: rounding.RoundingS
     """Launch `scale_rows_kernel`. See `Backend.scale_rows`."""
     matrix_count, feature_count, width = weight.shape
     grid = triton.cdiv(feature_count, SCALE_SETTINGS["BLOCK_FEATURES"]), matrix_count
-    key, first_feature = row_rounding
-    launch_kernel(scale_rows_kernel, grid, weight, factors, key, feature_count, first_feature, width, **SCALE_SETTINGS)
+    launch_kernel(
+        scale_rows_kernel, grid, weight, factors, row_rounding.key, row_rounding.get_matrix_ids(matrix_count),
+        feature_count, row_rounding.first_feature, width, **SCALE_SETTINGS,
+    )  # fmt: skip
