@@ -108,7 +108,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = add_command(_run_train, "train", "train dictionaries, or continue a run")
     sub.add_argument("--out", metavar="RUN", help="the run's directory")
-    sub.add_argument("--dry-run", action="store_true", help="print parameters, memory, disk and traffic, and stop")
+    sub.add_argument("--dry-run", action="store_true", help="print the sizes, the mesh and a step time, and stop")
     sub.add_argument("--ranks", type=parse_positive_int, default=os.environ.get("WORLD_SIZE", 1), help="for --dry-run")
     add_flags(sub)
 

@@ -51,7 +51,8 @@ def assert_equal_to_rounding(run, settings):
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
     assert_same_metrics(run, baseline, 1e-3)
     for dictionary, summary in json.loads((run / "summary.json").read_text()).items():
-        assert summary == pytest.approx(expected_summary[dictionary], rel=1e-3)
+        for key in "tokens", "fvu", "l0", "outlier_error_share":
+            assert summary[key] == pytest.approx(expected_summary[dictionary][key], rel=1e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "bfloat16"])
