@@ -74,7 +74,7 @@ def measure_run(shape: Shape, directory: Path, settings: dict[str, Any]) -> dict
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.traffic", description=__doc__)
-    parser.add_argument("--shape", default="24,256,512,512,60", help="layers,d_model,features,tokens,L0")
+    parser.add_argument("--shape", default="24,1024,256,256,60", help="layers,d_model,features,tokens,L0")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--layer-groups", type=int, help="default: the automatic choice")
     parser.add_argument("--out", type=Path, help=argparse.SUPPRESS)  # Set for the processes that torchrun starts.

@@ -15,7 +15,7 @@ from filelock import FileLock
 import dictlearn
 from dictlearn import UserError
 from dictlearn.activations.model_source import ModelSource
-from dictlearn.storage import shards, tensor_files
+from dictlearn.storage import tensor_files
 from dictlearn.training import checkpoints
 from dictlearn.training.train_step import DictionaryTrainer
 from support import format_flags, load_run_weights, read_metrics, read_prose, start_python, wait_for_exit, write_rows
@@ -188,7 +188,7 @@ def test_changed_settings_or_locked_run_are_rejected_without_writes(job, baselin
 
 
 def test_full_disk_keeps_last_valid_checkpoint(job, tmp_path, monkeypatch):
-    write = shards.write_tensors
+    write = checkpoints.write_shard
 
     def failing_write(path, *arguments):
         write(path, *arguments)
@@ -196,7 +196,7 @@ def test_full_disk_keeps_last_valid_checkpoint(job, tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(shards, "write_tensors", failing_write)
+        patch.setattr(checkpoints, "write_shard", failing_write)
         dictlearn.train(job, tmp_path / "run")
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000000014"]
     for name in "run", "baseline":
