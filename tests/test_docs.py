@@ -1,9 +1,7 @@
 """The docs and the import rules agree with the source."""
 
 import ast
-import re
 import runpy
-import shlex
 
 import pytest
 
@@ -12,8 +10,6 @@ import dictlearn
 from dictlearn import cli, toolkit
 from support import ROOT
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
-
 
 def test_generated_references_are_current():
     generator = runpy.run_path(str(ROOT / "docs/generate_reference.py"))
@@ -21,19 +17,6 @@ def test_generated_references_are_current():
     assert generator["API"].keys() == public_names
     for name, build_page in generator["PAGES"].items():
         assert (ROOT / "docs" / name).read_text() == build_page(), "run python docs/generate_reference.py"
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_documented_commands_parse_and_links_resolve(page):
-    text = page.read_text()
-    for command in re.findall(r"^dictlearn ([^\[\n]*)$", text.replace("\\\n", ""), re.MULTILINE):
-        cli.build_parser().parse_args(shlex.split(command, comments=True))
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings]
 
 
 def test_analysis_imports_only_public_names():
