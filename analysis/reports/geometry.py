@@ -246,6 +246,8 @@ def _add_break_decision(page: Page, decision: BreakDecision) -> None:
         page.add_line_chart(
             "Probe for “will not fit”", "block", "held-out R²", [*map(make_series, titles, decision.break_signal)]
         )
+    if len(decision.embeddings.values) < 2:  # A small vocabulary has too few tokens of each length.
+        return
     page.add_heading("Token length")
     explained = get_cumulative_share(decision.embeddings.explained, 3)
     page.add_text(
