@@ -15,8 +15,8 @@ import torch
 from scipy import sparse
 
 import dictlearn
-from analysis.grouping.groups import Split
-from analysis.grouping.search import find_groups
+from analysis.manifolds.groups import Split
+from analysis.manifolds.search import find_groups
 from dictlearn.allocator import keep_freed_memory
 from dictlearn.config.schema import Config
 from dictlearn.tables import format_table

@@ -15,16 +15,16 @@ from .progress import ProgressBar, report_wait
 from .storage.run_directory import RunDirectory
 from .tables import format_table
 
-__all__ = ["ProgressBar", "add_reading_flags", "main", "parse_positive_int", "report_wait", "run_command"]
+__all__ = ["ANALYSES", "ProgressBar", "add_reading_flags", "main", "parse_positive_int", "report_wait", "run_command"]
 
-# The modules of the `analysis` package that are commands. It is a client of this package, so they are run by name.
+# The commands of the `analysis` package. It is a client of this package, so they are run by name.
 ANALYSES = {
-    "feature_families": "find the features that track position in a line",
-    "geometry": "measure the manifolds behind line breaking",
-    "mechanisms": "find the attention heads behind line breaking",
-    "chains": "find chains of features that trace a curve, without labels",
+    "feature_families": "find the features that are tuned to a variable, by default those of line breaking",
+    "geometry": "measure the manifold on which a model represents a variable, and test that the model uses it",
+    "mechanisms": "find the attention heads behind a behaviour",
+    "manifolds": "find groups of features that represent a curve or a sphere, without labels",
     "sensitivity": "find the features that cover a concept given in words",
-    "discovery": "read the attribution graphs of line breaks, as the paper does",
+    "discovery": "read the attribution graphs of many line breaks, as the paper does",
 }
 
 
@@ -69,7 +69,7 @@ def _run_analysis(name: str, argv: Sequence[str]) -> None:
         importlib.import_module("analysis")
     finally:
         sys.path.remove(install_directory)
-    pkgutil.resolve_name(f"analysis.{name}:main")(argv)
+    pkgutil.resolve_name("analysis.commands:run_analysis")(name, argv)
 
 
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:

@@ -269,3 +269,14 @@ def wait_for_plot(page, caption):
     plot.scroll_into_view_if_needed()
     plot.locator(".main-svg").first.wait_for()
     return plot
+
+
+def make_effects(newline_logit, length_logit):
+    return {"newline_logit": newline_logit, "length_logit": length_logit}
+
+
+def get_scope(name):
+    """Return the scope of the built-in family `name`, as families.json has it."""
+    from analysis.line_breaking.families import FAMILIES
+
+    return next(family.scope._asdict() for family in FAMILIES if family.name == name)

@@ -28,7 +28,8 @@ def test_analysis_imports_only_public_names():
 
 
 def test_cli_lists_and_runs_the_analyses(capsys):
-    commands = {path.stem for path in ROOT.glob("analysis/*.py") if "\ndef main(" in path.read_text()}
+    entry_points = [path for path in ROOT.glob("analysis/**/*.py") if 'run_module("' in path.read_text()]
+    commands = {path.parent.name if path.stem == "__main__" else path.stem for path in entry_points}
     assert commands == cli.ANALYSES.keys()
     for arguments, expected in (["--help"], commands), (["geometry", "--help"], ["--layers"]):
         with pytest.raises(SystemExit, match="0"):

@@ -16,11 +16,14 @@ from .labelling import (
     BATCH_SIZE,
     LabelledSequence,
     concatenate_labels,
+    generate_batches,
     get_token_ids,
     mask_labels,
     pad_label,
     select_tokens,
 )
+from .splits import Splits
+from .tasks import Task
 
 INTERVENTION_TOKENS = 4096
 
@@ -79,3 +82,18 @@ class ActivationStore:
         """Return the values of `label` at `rows` with whole documents permuted, as a control."""
         order = np.random.default_rng(0).permutation(len(self.documents))[self.document[rows]]
         return self.labels[label][rows[np.argsort(order, kind="stable")]]
+
+
+def read_splits(
+    model: LanguageModel,
+    task: Task,
+    prose: Splits,
+    code: Splits | None,
+    sites: Sequence[HookPoint],
+    split_tokens: float,
+) -> list[ActivationStore]:
+    """Record `sites` on the discovery and the confirmation passages of `task`, which may read source code."""
+    halves = (code if task.reads_code and code else prose)[:2]
+    return [
+        ActivationStore(model, generate_batches(model, task, half, split_tokens), sites, task.name) for half in halves
+    ]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from .tasks import Labels
+from .behaviours import Labels
 from .variables import get_label_values
 
 CHUNK_TOKENS = 32_768

@@ -8,27 +8,10 @@ from torch import Tensor
 
 from dictlearn.toolkit import DictionaryGroup, encode_batch
 
+from .behaviours import Labels, Predictions
 from .chunks import FeatureChunk
-from .labelling import LabelledSequence, concatenate_labels, get_token_ids, mask_labels, pad_label
-from .tasks import Labels, where
-from .vocabulary import Vocabulary, get_vocabulary
-
-# A task that has all of these labels wraps lines. A custom task may use some of the names for other variables.
-LINE_END_LABELS = {"will_not_fit", "overflow", "characters_remaining", "next_word_length"}
-
-
-def _label_predictions(labels: Labels, vocab: Vocabulary, logits: Tensor) -> Labels:
-    """Return labels for the word that the model expects next and for its p(newline).
-
-    Args:
-        logits: [positions, vocabulary], at the tokens near a line's end, where `will_not_fit` is not NaN.
-    """
-    expected, newline = np.full((2, len(labels["token"])), np.nan, np.float32)
-    near_end = np.isfinite(labels["will_not_fit"])
-    expected[near_end] = vocab.predict_word_length(logits).cpu().numpy()
-    newline[near_end] = vocab.compute_newline_log_odds(logits).sigmoid().cpu().numpy()
-    overflow = expected - labels["characters_remaining"]
-    return {"expected_length": expected, "expected_overflow": overflow, "newline_probability": newline}
+from .labelling import LabelledSequence, concatenate_labels, get_token_ids, mask_labels, pad_masks
+from .tasks import Task, where
 
 
 def _mark_first_occurrences(tokens: np.ndarray, known_ids: set[float]) -> np.ndarray:
@@ -52,18 +35,18 @@ def _build_chunk(
     )
 
 
-def build_label_chunks(batches: Iterable[list[LabelledSequence]]) -> Iterator[FeatureChunk]:
-    """Yield chunks with no features, without running a model. The actual next word is used as the expected one."""
+def build_label_chunks(task: Task, batches: Iterable[list[LabelledSequence]]) -> Iterator[FeatureChunk]:
+    """Yield chunks with no features, without running a model."""
     known_ids: set[float] = set()
     for batch in batches:
         labels = concatenate_labels(batch)
-        if labels.keys() >= LINE_END_LABELS:
-            labels |= {"expected_length": labels["next_word_length"], "expected_overflow": labels["overflow"]}
+        labels |= task.label_predictions(labels, None)
         yield _build_chunk(batch, labels, sparse.csr_array((len(labels["token"]), 0)), known_ids)
 
 
 def encode_batches(
     collection: DictionaryGroup,
+    task: Task,
     batches: Iterable[list[LabelledSequence]],
     accumulators: Sequence[Callable[[Labels, Tensor], None]] = (),
 ) -> Iterator[FeatureChunk]:
@@ -71,10 +54,14 @@ def encode_batches(
     known_ids: set[float] = set()
     for batch in batches:
         labels = concatenate_labels(batch)
-        near_end = pad_label(batch, "will_not_fit").isfinite() if labels.keys() >= LINE_END_LABELS else None
-        encoded = encode_batch(collection.model, collection.dictionaries, get_token_ids(batch), logits_at=near_end)
-        if near_end is not None:
-            labels |= _label_predictions(labels, get_vocabulary(collection.model), encoded.forward.logits)
+        logit_mask = pad_masks([task.select_predictions(document.labels) for document in batch])
+        encoded = encode_batch(
+            collection.model,
+            collection.dictionaries,
+            get_token_ids(batch),
+            logits_at=logit_mask if logit_mask.any() else None,
+        )
+        labels |= task.label_predictions(labels, Predictions(encoded.forward.logits, labels, collection.model))
         chunk = _build_chunk(batch, mask_labels(labels, encoded.keep_mask), encoded.to_csr_matrix(), known_ids)
         if accumulators:
             outputs = encoded.forward.stack_activations(collection.first.spec.writes)

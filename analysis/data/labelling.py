@@ -9,14 +9,13 @@ from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
 
-from .behaviours import TokenSelector
+from .behaviours import Labels, TokenSelector
 from .splits import CONTEXT_LENGTH, Passage
-from .tasks import Labels, Task, Tokens, compute_common_labels, where
+from .tasks import Task, Tokens, compute_common_labels, where
 
 BATCH_SIZE = 8
 MAX_REPEATS = 8  # A short text is reused at other line widths.
-# Labels that `encode_batches` adds, from the model's predictions and from earlier batches.
-DERIVED_LABELS = "expected_length", "expected_overflow", "newline_probability", "new_token_length"
+DERIVED_LABELS = ("new_token_length",)  # `encode_batches` adds these, from earlier batches.
 
 
 class LabelledSequence(NamedTuple):
@@ -102,8 +101,11 @@ def select_tokens(document: LabelledSequence, select: TokenSelector) -> np.ndarr
 
 def build_token_mask(batch: Sequence[LabelledSequence], select: TokenSelector) -> Tensor:
     """Return `select_tokens` of each document as [sequences, positions], false on padding."""
-    rows = [torch.from_numpy(select_tokens(document, select)) for document in batch]
-    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return pad_masks([select_tokens(document, select) for document in batch])
+
+
+def pad_masks(masks: Sequence[np.ndarray]) -> Tensor:
+    return torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, masks)], batch_first=True)
 
 
 def gather_labels(batches: Sequence[Sequence[LabelledSequence]], masks: Sequence[Tensor]) -> Labels:

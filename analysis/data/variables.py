@@ -9,10 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from dictlearn import UserError
-from dictlearn.toolkit import DEFAULT_WRAP_WIDTHS
 
 from .arguments import to_tuple
-from .tasks import LINE_END_WINDOW, TABLES, WRAPPED, Labels, Task
+from .behaviours import Labels
+from .tasks import PLAIN_TEXT, Task
 
 
 def get_label_values(labels: Labels, label: str) -> np.ndarray:
@@ -37,7 +37,7 @@ class Axis(NamedTuple):
     low: float = -np.inf  # Probes and manifolds use the values in [low, high].
     high: float = np.inf
     rank: int = 6  # The rank of the subspace that is ablated and patched.
-    task: Task = WRAPPED
+    task: Task = PLAIN_TEXT
     kind: VariableKind = "ordered"
     names: Sequence[str] = ()  # The name of each bin.
 
@@ -114,26 +114,9 @@ class Axis(NamedTuple):
     def title(self) -> str:
         return self.label.replace("_", " ")
 
-    @property
-    def on_newlines(self) -> bool:
-        """Whether the label is defined on newline tokens, and is relevant at the end of the next line."""
-        return self.label in ("width_at_newline", "slack")
 
-
-CHARACTER_COUNT = Axis("character_count", [1, 3, 5, 7, 10, 13, 16, *range(20, 100, 5), *range(100, 141, 10)], 1, 150)
-CHARACTERS_REMAINING = Axis("characters_remaining", [*range(16), *range(16, 40, 3), *range(40, 141, 10)], 0, 40, rank=2)
-REMAINING_NEAR_END = Axis("characters_remaining", range(LINE_END_WINDOW + 1))
-LINE_WIDTH = Axis("line_width", DEFAULT_WRAP_WIDTHS)
-WIDTH_AT_NEWLINE = Axis("width_at_newline", DEFAULT_WRAP_WIDTHS)
 POSITION = Axis("position", range(0, 256, 8))
 TOKENS_IN_LINE = Axis("tokens_in_line", range(1, 41))
-NEXT_WORD_LENGTH = Axis("next_word_length", range(2, 17))
-EXPECTED_LENGTH = Axis("expected_length", range(2, 17))
-OVERFLOW = Axis("overflow", range(-10, 11))
-EXPECTED_OVERFLOW = Axis("expected_overflow", range(-10, 11))
-SLACK = Axis("slack", range(11))
-TABLE_ROW = Axis("table_row", range(1, 13), rank=3, task=TABLES)
-TABLE_COLUMN = Axis("table_column", range(1, 10), rank=3, task=TABLES)
 
 
 def build_one_hot(

@@ -1,65 +1,23 @@
 """Causal evidence for a family from forward passes of the model: gradients, ablation and steering."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from dictlearn import Features, LanguageModel
-from dictlearn.toolkit import DictionaryGroup
 
 from ..data.behaviours import Behaviour
 from ..data.chunks import FeatureChunk
 from ..data.columns import FeatureColumns
-from ..data.labelling import BATCH_SIZE, LabelledSequence, concatenate_labels, get_token_ids, pad_label, select_tokens
-from ..data.vocabulary import get_vocabulary
-from ..intervention_metrics import InterventionEffect, InterventionEvaluator
+from ..data.labelling import BATCH_SIZE, LabelledSequence, concatenate_labels, select_tokens
+from ..stats.effects import InterventionEffect, InterventionEvaluator
 from ..stats.intervals import Estimate
 from .definitions import Family
-from .membership import Candidate, LogitEffect
+from .membership import Candidate
 
 INTERVENTION_PASS_COUNT = 4  # forward passes over the intervention text, per family and dictionary
 CONTROL_POOL_SIZE = 5
-
-
-class LogitGradients:
-    """First-order effects of a feature on the logits near a line's end, through all later transformer blocks."""
-
-    def __init__(self, collection: DictionaryGroup, columns: FeatureColumns, batch: list[LabelledSequence]) -> None:
-        self.columns, self.spec = columns, collection.first.spec
-        near_end_mask, newline_mask = (
-            pad_label(batch, "will_not_fit").isfinite(),
-            pad_label(batch, "width_at_newline").isfinite(),
-        )
-        vocab = get_vocabulary(collection.model)
-        sites = [site for site in self.spec.writes if not site.model]
-
-        def compute_gradient(metric: Callable[[Tensor], Tensor]) -> Tensor:
-            return collection.model.compute_gradients(
-                get_token_ids(batch), sites, near_end_mask, lambda logits: metric(logits).sum()
-            ).cpu()
-
-        gradients = torch.stack(
-            [compute_gradient(vocab.compute_newline_log_odds), compute_gradient(vocab.compute_length_slope)]
-        )
-        token_count = max(1, int(near_end_mask.sum()))
-        self.near_end_gradients = gradients[:, near_end_mask].sum(1).numpy() / token_count  # [metrics, sites, d_model]
-        self.newline_gradients = gradients[:, newline_mask].sum(1).numpy() / token_count
-
-    def get_logit_effect(self, column: int, on_newlines: bool) -> LogitEffect:
-        """Return the effect on the logits of adding one unit of activation to the feature at `column`.
-
-        The unit is added at every newline if `on_newlines` is true, and otherwise at every token near a line's end.
-        """
-        gradient = self.newline_gradients if on_newlines else self.near_end_gradients
-        site_indices = [*self.spec.get_intervention_slots(self.columns.get_feature(column).get_group_index(self.spec))]
-        return LogitEffect(
-            *np.einsum(
-                "msd,sd->m", gradient[:, site_indices], self.columns.get_direction(column)[site_indices]
-            ).tolist()
-        )
 
 
 class CausalEvidence(NamedTuple):

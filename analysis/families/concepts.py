@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ from scipy import sparse
 
 from dictlearn import LanguageModel, UserError
 from dictlearn.cli import ProgressBar
-from dictlearn.toolkit import DictionaryGroup, Endpoint, encode_batch, estimate_tokens
+from dictlearn.toolkit import DictionaryGroup, Endpoint, chunk_text, encode_batch, estimate_tokens
 
 from ..data.columns import FeatureColumns
+from ..data.splits import Splits
 from ..data.variables import build_one_hot
 from .covering import CoveringSet, find_covering_sets
 
@@ -21,6 +23,7 @@ RATING_PROMPT = (
     "Answer with one number from 0 (not at all) to 10 (entirely)."
 )
 MIN_POSITIVES, ANSWER_TOKENS = 5, 8
+PASSAGE_CHARS, PASSAGE_TOKENS = 260, 50
 
 
 def rate_passage(rater: LanguageModel, concept: str, passage: str) -> float:
@@ -115,17 +118,21 @@ def run_sensitivity(
     collection: DictionaryGroup,
     rater: Rater,
     concept: str,
-    halves: Sequence[Sequence[str]],
+    splits: Splits,
+    token_count: int,
     min_rating: float,
     min_precision: float,
 ) -> SensitivityResult:
     """Rate passages for `concept` and find a covering set of features in each dictionary.
 
     Args:
-        halves: Two lists of passages. Features are selected on the first and evaluated on the second.
+        splits: Features are selected on its discovery passages, and evaluated on its confirmation passages.
         min_rating: The lowest rating, from 0 to 10, that labels a passage as positive.
-        min_precision: The precision that a covering set must keep on the first list.
+        min_precision: The precision that a covering set must keep on the discovery passages.
     """
+    count = token_count // PASSAGE_TOKENS // 2 + 1
+    chunks = ((chunk for text, _ in half for chunk in chunk_text([text], PASSAGE_CHARS)) for half in splits[:2])
+    halves = [list(islice(half, count)) for half in chunks]
     ratings = np.split(rater.rate_passages(concept, [*halves[0], *halves[1]]), [len(halves[0])])
     if min((half >= min_rating).sum() for half in ratings) < MIN_POSITIVES:
         raise UserError(

@@ -75,6 +75,7 @@ def measure_curves(
             map_tokens=map_tokens,
             map_sums=map_sums[..., i],
             profiles={label: fractions[:, i] for label, fractions in profiles.items()},
+            details={},
         )
         for i in range(len(columns))
     ]

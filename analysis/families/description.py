@@ -11,7 +11,7 @@ from scipy.ndimage import maximum_filter1d
 from ..data.chunks import FeatureChunk
 from ..stats.similarity import Ringing, compute_cosines, measure_ringing
 from .definitions import Family
-from .membership import Candidate, Example
+from .membership import Candidate, FieldExample
 from .tuning import TuningCurve, find_runs
 
 EXAMPLE_COUNT = 2
@@ -20,7 +20,7 @@ CONTEXT_TOKENS = 45  # in an example, including its last token
 
 def _find_examples(
     tuning: TuningCurve, chunk: FeatureChunk, bins: np.ndarray, activations: np.ndarray
-) -> Iterator[tuple[float, Example]]:
+) -> Iterator[tuple[float, FieldExample]]:
     """Yield the most typical examples of a feature in `chunk`, from different passages, each with a cost.
 
     The cost is the last token's relative distance from the mean nonzero activation in the field, at most 1, plus 1 if
@@ -43,7 +43,7 @@ def _find_examples(
         row = rows[index]
         window = slice(max(np.searchsorted(chunk.document, chunk.document[row]), row + 1 - CONTEXT_TOKENS), row + 1)
         value = float(chunk.labels[tuning.axis.label][row])
-        yield costs[index], Example(chunk.pieces[window].tolist(), activations[window].copy(), value)
+        yield costs[index], FieldExample(chunk.pieces[window].tolist(), activations[window].copy(), value)
 
 
 def collect_examples_and_correlations(
@@ -57,7 +57,7 @@ def collect_examples_and_correlations(
     candidate_count = len(candidates)
     columns = np.array([candidate.column for candidate in candidates], int)
     products, sums, token_count = np.zeros((candidate_count, candidate_count)), np.zeros(candidate_count), 0
-    examples: list[list[tuple[float, Example]]] = [[] for _ in candidates]
+    examples: list[list[tuple[float, FieldExample]]] = [[] for _ in candidates]
     for chunk in chunks:
         acts = chunk.filter_by_label(family.axis.label, columns).acts.astype(np.float64)
         products += (acts.T @ acts).toarray()

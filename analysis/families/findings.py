@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from dictlearn import Feature
 from dictlearn.toolkit import make_unknown_name_error
 
 from ..data.columns import FeatureColumns
-from ..data.tasks import NEXT_WORD_SLOPE
 from ..stats.coding import Coding
 from ..stats.intervals import Estimate
 from .causal import CausalEvidence
 from .covering import CoveringSet
-from .definitions import Family
+from .definitions import Family, FamilyCatalog
 from .description import FamilySummary
 from .membership import Candidate
 from .power import PowerAnalysis
@@ -22,11 +23,6 @@ from .splitting import FeatureSplit
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-TABLE_COLUMNS = (
-    "family dictionary layer feature peak field_low field_high effect p_value newline_logit transfers "
-    "peak_name field_name field_width"
-)
 
 
 @dataclass
@@ -61,6 +57,7 @@ class Study:
     other_genre: str
     columns: FeatureColumns
     series: dict[str, list[str]]  # dictionaries that differ only in size, smallest first
+    catalog: FamilyCatalog
     findings: dict[str, FamilyResult] = field(default_factory=dict)  # by family
     covers: dict[str, dict[str, CoveringSet]] = field(default_factory=dict)  # by concept, then dictionary
     tokens: dict[str, int] = field(default_factory=dict)
@@ -71,11 +68,14 @@ class Study:
         counts = ", ".join(f"{len(self.members(family))} {family}" for family in self.findings)
         return f"Study({self.model}; in {[*self.columns.ranges][-1]}: {counts})"
 
-    @property
-    def next_word_slope(self) -> Estimate | None:
-        """The unmodified model's `NEXT_WORD_SLOPE`, if an intervention measured it."""
+    def get_model_metric(self, name: str) -> Estimate | None:
+        """Return the unmodified model's value of a behaviour's metric, if an intervention measured it."""
         baselines = (causal.baseline for findings in self.findings.values() for causal in findings.causal.values())
-        return next(filter(None, (baseline.get(NEXT_WORD_SLOPE.name) for baseline in baselines)), None)
+        return next(filter(None, (baseline.get(name) for baseline in baselines)), None)
+
+    def get_details(self, candidate: Candidate) -> dict[str, Any]:
+        """Return the `TuningCurve.details` of `candidate`, with an entry for each of the catalog's."""
+        return {name: detail.missing for name, detail in self.catalog.details.items()} | dict(candidate.tuning.details)
 
     def members(self, family: str, dictionary: str | None = None) -> list[Feature]:
         """Return the members of `family` in `dictionary` (default: the largest), sorted by peak."""
@@ -92,12 +92,18 @@ class Study:
         """Return a DataFrame with one row for each member of each family."""
         from pandas import DataFrame
 
-        rows = []
+        details, rows = [name for name, detail in self.catalog.details.items() if np.isscalar(detail.missing)], []
         for family, findings in self.findings.items():
             for name in findings.members:
                 for member in findings.get_members(name):
                     tuning = member.tuning
-                    metrics = tuning.peak, *tuning.field, member.effect, member.p_value, tuning.newline_logit
-                    description = member.transfers, tuning.peak_name, tuning.field_name, tuning.field_width
-                    rows.append((family, name, *self.columns.get_feature(member.column), *metrics, *description))
-        return DataFrame(rows, columns=TABLE_COLUMNS.split())
+                    metrics = tuning.peak, *tuning.field, member.effect, member.p_value, member.transfers
+                    description = tuning.peak_name, tuning.field_name, tuning.field_width
+                    extras = map(self.get_details(member).get, details)
+                    rows.append(
+                        (family, name, *self.columns.get_feature(member.column), *metrics, *description, *extras)
+                    )
+        names = (
+            "family dictionary layer feature peak field_low field_high effect p_value transfers peak_name field_name"
+        )
+        return DataFrame(rows, columns=[*names.split(), "field_width", *details])

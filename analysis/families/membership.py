@@ -4,7 +4,7 @@ The discovery split shortlists features by effect size and fits each one's tunin
 reach the same effect sizes, and must agree with that fit better than shuffled documents do.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -13,27 +13,19 @@ import numpy as np
 from scipy import stats
 
 from ..data.chunks import FeatureChunk
-from ..data.variables import NEXT_WORD_LENGTH, OVERFLOW, REMAINING_NEAR_END
-from ..stats.intervals import Estimate, Jackknife
-from ..stats.regression import DesignMatrix, FeatureSums, RegressionTerms
+from ..data.tasks import EffectProbe
+from ..stats.intervals import Jackknife
+from ..stats.regression import DesignMatrix, FeatureSums
 from ..stats.significance import run_significance_tests
 from .curves import measure_curves
-from .definitions import MIN_EDGE_SHIFT, Family
-from .edge_shift import measure_edge_shifts
-from .tuning import MIN_BIN_TOKENS, UNMEASURED, TuningCurve, correlate_curves
+from .definitions import Family
+from .tuning import MIN_BIN_TOKENS, TuningCurve, correlate_curves
 
 MIN_UNIQUE_EFFECT = 0.005  # controlling for any one confound
 MIN_ACTIVATION_COUNT = 20
 MIN_AGREEMENT = 0.7  # the correlation between the tuning curves of two splits
 FALSE_DISCOVERY_RATE = 0.05
 NEAR_MISS_COUNT = 3  # non-members reported for each dictionary
-
-
-class LogitEffect(NamedTuple):
-    """The effect of one unit of a feature's activation on the logits near a line's end."""
-
-    newline: float  # the change in the log-odds of a newline
-    length: float  # the change in a word's logit, per character of the word
 
 
 class Effects(NamedTuple):
@@ -43,7 +35,7 @@ class Effects(NamedTuple):
     unique: dict[str, np.ndarray]  # the label's effect, controlling for each confound
     rival: dict[str, np.ndarray]  # each confound's effect, controlling for the label
     activation_counts: np.ndarray
-    edge: Jackknife | None  # the edge shift, if `family.compares` is set
+    extra: Jackknife | None  # the statistic of `family.extra_test`
 
     def get_failure_reason(self, family: Family, index: int) -> str | None:
         """Return the reason that the feature at `index` fails the effect-size tests, or None if it passes."""
@@ -51,10 +43,8 @@ class Effects(NamedTuple):
             return "it fires too rarely"
         if self.effect[index] < family.least_effect:
             return f"its effect of {self.effect[index]:.4f} is under {family.least_effect}"
-        if self.edge and self.edge.value[index] < MIN_EDGE_SHIFT:
-            return (
-                f"its field moves {self.edge.value[index]:.3f} for each character of the word, under {MIN_EDGE_SHIFT}"
-            )
+        if (test := family.extra_test) and self.extra and self.extra.value[index] < test.minimum:
+            return test.failure.format(self.extra.value[index])
         for confound in family.confounds:
             unique_effect = self.unique[confound.label][index]
             if unique_effect < (family.least_effect if confound in family.twins else MIN_UNIQUE_EFFECT):
@@ -64,7 +54,7 @@ class Effects(NamedTuple):
         return None
 
 
-class Example(NamedTuple):
+class FieldExample(NamedTuple):
     """A context whose last token is in a feature's field."""
 
     pieces: list[str]
@@ -94,7 +84,7 @@ class Candidate:
         bool, bool
     ]  # whether the effect sizes and signature pass on (discovery, confirmation) separately
     failure: str | None
-    examples: list[Example] = field(default_factory=list)
+    examples: list[FieldExample] = field(default_factory=list)
 
     @property
     def is_transfer_tested(self) -> bool:
@@ -125,14 +115,14 @@ def measure_effects(
     chunks: Iterable[FeatureChunk],
     columns: np.ndarray | None = None,
 ) -> Effects:
-    """Compute the effect sizes from `sums`. `chunks` and `columns` are used only for the edge shift."""
+    """Compute the effect sizes from `sums`. `chunks` and `columns` are used only for the extra test."""
     variable, confounds = design.terms.variable, design.terms.confounds
     return Effects(
         effect=design.compute_effect(sums, variable),
         unique={confound.label: design.compute_effect(sums, variable, [confound]) for confound in confounds},
         rival={confound.label: design.compute_effect(sums, confound, [variable]) for confound in confounds},
         activation_counts=sums.activation_counts,
-        edge=measure_edge_shifts(chunks, family.compares, columns) if family.compares else None,
+        extra=family.extra_test.measure(chunks, columns) if family.extra_test else None,
     )
 
 
@@ -143,17 +133,16 @@ def _find_passing_columns(family: Family, effects: Effects) -> list[int]:
     return [column for column in eligible.tolist() if not effects.get_failure_reason(family, column)]
 
 
-def score_near_miss(effect: Any, edge_shift: Any) -> Any:
-    """Return a score that ranks near misses. `edge_shift` is None if the family has no edge-shift test."""
-    return effect if edge_shift is None else effect * np.clip(edge_shift / MIN_EDGE_SHIFT, 0, 1) ** 2
+def score_near_miss(family: Family, effect: Any, extra: Any) -> Any:
+    """Return a score that ranks near misses. `extra` is the statistic of the family's extra test, if it has one."""
+    return effect * np.clip(extra / test.minimum, 0, 1) ** 2 if (test := family.extra_test) else effect
 
 
 def _build_shortlist(family: Family, effects: Effects, column_ranges: Sequence[range]) -> set[int]:
     """Return the columns that pass on the discovery split, and each dictionary's highest-scoring near misses."""
     passing = _find_passing_columns(family, effects)
-    scores = score_near_miss(effects.effect, effects.edge.value if effects.edge else None) * (
-        effects.activation_counts >= MIN_ACTIVATION_COUNT
-    )
+    scores = score_near_miss(family, effects.effect, effects.extra and effects.extra.value)
+    scores = scores * (effects.activation_counts >= MIN_ACTIVATION_COUNT)
     scores[passing] = -np.inf
     near_misses = [
         span[index] for span in column_ranges for index in np.argsort(-scores[span.start : span.stop])[:NEAR_MISS_COUNT]
@@ -167,31 +156,17 @@ def _measure_evidence(
     chunks: Iterable[FeatureChunk],
     columns: np.ndarray,
     sums: FeatureSums,
-    logit_effects: list[LogitEffect],
+    unit_effects: Sequence[Mapping[str, float]],
 ) -> SplitEvidence:
     effects = measure_effects(family, design, sums, chunks, columns)
-    edge, next_word_effect = effects.edge, np.full(len(columns), np.nan)
-    if family.is_blind:
-        near_end_design = DesignMatrix(
-            RegressionTerms(OVERFLOW, covariates=(REMAINING_NEAR_END,), by_token=False), chunks
+    details, tunings = family.measure_details(chunks, columns), []
+    if family.extra_test and effects.extra:
+        details[family.extra_test.name] = effects.extra.list_estimates()
+    for index, tuning in enumerate(measure_curves(family, design, chunks, columns)):
+        peak_effects = {name: tuning.height * effect for name, effect in unit_effects[index].items()}
+        tunings.append(
+            replace(tuning, details={name: values[index] for name, values in details.items()} | peak_effects)
         )
-        edge, next_word_effect = (
-            measure_edge_shifts(chunks, NEXT_WORD_LENGTH, columns),
-            near_end_design.compute_effect(near_end_design.accumulate_sums(chunks, columns), OVERFLOW),
-        )
-    shifts = [*map(Estimate, edge.value.tolist(), edge.error.tolist())] if edge else [UNMEASURED] * len(columns)
-    tunings = [
-        replace(
-            tuning,
-            edge_shift=shift,
-            next_word_effect=float(effect),
-            newline_logit=tuning.height * logit_effect.newline,
-            length_logit=tuning.height * logit_effect.length,
-        )
-        for tuning, shift, effect, logit_effect in zip(
-            measure_curves(family, design, chunks, columns), shifts, next_word_effect, logit_effects
-        )
-    ]
     return SplitEvidence(sums, effects, tunings)
 
 
@@ -246,7 +221,7 @@ def search_family(
     family: Family,
     splits: Sequence[Iterable[FeatureChunk]],
     column_ranges: Sequence[range],
-    get_logit_effect: Callable[[int], LogitEffect],
+    probe: EffectProbe,
     tested: int = 0,
 ) -> SearchResult:
     """Test every feature for membership of `family`, and return the candidates with their measurements.
@@ -254,7 +229,7 @@ def search_family(
     Args:
         splits: The chunks of the discovery, confirmation and transfer splits.
         column_ranges: The column indices of each dictionary.
-        get_logit_effect: Maps a column index to the effect of one unit of its activation on the logits.
+        probe: Gives a feature's effects on the model, which the signature may test.
         tested: The false discovery rate is controlled as if each dictionary had at least this many features.
     """
     designs = [DesignMatrix(family.terms, chunks) for chunks in splits]
@@ -267,15 +242,15 @@ def search_family(
         *(FeatureSums(*(array[..., columns] for array in arrays)) for arrays in full_sums),
         designs[2].accumulate_sums(splits[2], columns),
     ]
-    logit_effects = [*map(get_logit_effect, columns.tolist())]
+    unit_effects = [probe(family.axis.label, column) for column in columns.tolist()]
     evidence = [
-        _measure_evidence(family, *args[:2], columns, args[2], logit_effects) for args in zip(designs, splits, sums)
+        _measure_evidence(family, *args[:2], columns, args[2], unit_effects) for args in zip(designs, splits, sums)
     ]
 
     p_values = np.ones(len(discovered.activation_counts))  # a feature that was not shortlisted still counts as tested
     p_values[columns] = run_significance_tests(designs[:2], sums[:2], splits[1], columns)
-    if confirmed.edge:
-        p_values = np.maximum(p_values, confirmed.edge.p_value)
+    if confirmed.extra:
+        p_values = np.maximum(p_values, confirmed.extra.p_value)
     p_values[[column for column in columns if column not in shortlist]] = 1
     q_values = np.concatenate(
         [

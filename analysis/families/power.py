@@ -2,66 +2,31 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ..data.chunks import ChunkSpool, FeatureChunk
 from ..data.tasks import Task
-from ..data.variables import CHARACTERS_REMAINING, REMAINING_NEAR_END
-from ..stats.intervals import Estimate
-from ..stats.regression import DesignMatrix
-from .definitions import Family, check_break_suppression
-from .membership import LogitEffect, measure_effects, search_family
+from .definitions import PLANTED_COUNT, Family
+from .membership import search_family
 
-PLANTED_COUNT = 5
 DROPOUT_RATE, GAIN_SIGMA, SPURIOUS_RATE = 0.3, 0.3, 0.002  # the noise model of a planted member
 MIN_RECALL = 0.8
 MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 25_000, 800_000  # the search range of `estimate_required_tokens`
-
-
-class ModelBaseline(NamedTuple):
-    """The result of testing the model's p(newline) near a line's end as if it were a feature."""
-
-    effect: float
-    edge_shift: Estimate | None
-    failure: str | None
 
 
 class PowerAnalysis(NamedTuple):
     """The power of the membership test for one family on the analysed text."""
 
     recovered: float  # the recall of planted members
-    own_behaviour: ModelBaseline | None  # for families that p(newline) could belong to
+    own_behaviour: Any  # the result of `Family.measure_baseline`
     tokens_needed: int | None = None  # set if recall is too low; None if more tokens of this text would not help
 
     @property
     def enough_text(self) -> bool:
         return self.recovered >= MIN_RECALL
-
-
-def _make_ideal_activations(family: Family, bins: np.ndarray, sample_bins: np.ndarray) -> np.ndarray:
-    """Return noise-free activations of planted members, [tokens, PLANTED].
-
-    Args:
-        bins: The bin index of each token, [tokens]; NaN where the token has no label.
-        sample_bins: The bin indices of a sample of tokens, from which the default field centres are chosen.
-    """
-    zero_bin = np.searchsorted(family.axis.edges, 0)
-    if family.signature is check_break_suppression:
-        centres, width = zero_bin - np.linspace(0.5, 3, PLANTED_COUNT), 1.2
-    elif family.compares:
-        return np.nan_to_num(np.clip((bins[:, None] - zero_bin) / np.linspace(1, 4, PLANTED_COUNT), 0, 1))
-    elif family.axis == CHARACTERS_REMAINING:
-        centres, width = np.linspace(0, 12, PLANTED_COUNT), 3.0
-    else:
-        # Quantiles depend on the order of the bins, so unordered variables use evenly spaced tokens of the sample.
-        sample = np.sort(sample_bins) if family.axis.kind == "ordered" else sample_bins
-        centres = sample[np.rint(np.linspace(0.1, 0.9, PLANTED_COUNT) * (len(sample) - 1)).astype(int)]
-        width = 0.25 if family.axis.kind == "categorical" else max(0.5, len(family.axis.edges) / 15)
-    return np.nan_to_num(np.exp(-0.5 * (family.axis.compute_bin_distance(bins[:, None], centres) / width) ** 2))
 
 
 def _plant_members(
@@ -71,7 +36,7 @@ def _plant_members(
     rng = np.random.default_rng(seed)
     for chunk in chunks:
         bins = family.axis.assign_bins(chunk.labels)
-        values = _make_ideal_activations(family, np.where(bins < len(family.axis.edges), bins, np.nan), sample_bins)
+        values = family.plant_members(np.where(bins < len(family.axis.edges), bins, np.nan), sample_bins)
         values *= rng.lognormal(0, GAIN_SIGMA, values.shape) * (rng.random(values.shape) > DROPOUT_RATE)
         values += rng.random(values.shape) < SPURIOUS_RATE
         yield chunk._replace(acts=sparse.csr_array((values * (values > 0.25)).astype(np.float32)))
@@ -82,31 +47,14 @@ def measure_planted_recall(family: Family, splits: Sequence[Iterable[FeatureChun
     sample_bins = family.axis.assign_bins(next(iter(splits[0])).filter_by_label(family.axis.label).labels)
     if not len(sample_bins):
         return 0.0
-    logit_effect = LogitEffect(newline=-1 if family.signature is check_break_suppression else 1, length=-1)
     with ExitStack() as stack:
         planted = [
             stack.enter_context(ChunkSpool(_plant_members(family, splits[seed], sample_bins, seed))) for seed in (0, 1)
         ]
         result = search_family(
-            family, [*planted, planted[1]], [range(PLANTED_COUNT)], lambda _: logit_effect, feature_count
+            family, [*planted, planted[1]], [range(PLANTED_COUNT)], lambda *_: family.planted_effects, feature_count
         )
     return sum(not candidate.failure for candidate in result.candidates) / PLANTED_COUNT
-
-
-def measure_model_baseline(family: Family, confirmation: Iterable[FeatureChunk]) -> ModelBaseline | None:
-    """Test the model's p(newline) as a feature. Return None if it could not be a member of `family`."""
-    if family.axis == CHARACTERS_REMAINING:
-        family = replace(family, axis=REMAINING_NEAR_END, rivals=(), twins=())
-    elif not family.compares:
-        return None
-    if "newline_probability" not in next(iter(confirmation)).labels:
-        return None
-    chunks = [chunk.filter_by_label("newline_probability", np.empty(0, int)) for chunk in confirmation]
-    chunks = [chunk._replace(acts=sparse.csr_array(chunk.labels["newline_probability"][:, None])) for chunk in chunks]
-    design = DesignMatrix(family.terms, chunks)
-    effects = measure_effects(family, design, design.accumulate_sums(chunks), chunks)
-    shift = Estimate(float(effects.edge.value[0]), float(effects.edge.error[0])) if effects.edge else None
-    return ModelBaseline(float(effects.effect[0]), shift, effects.get_failure_reason(family, 0))
 
 
 def estimate_required_tokens(

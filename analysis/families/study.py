@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -21,14 +20,13 @@ from ..data.columns import FeatureColumns
 from ..data.encoding import build_label_chunks, encode_batches
 from ..data.labelling import LabelledSequence, generate_batches, get_token_ids
 from ..data.splits import CONTEXT_LENGTH, Passage, Splits
-from ..data.tasks import WRAPPED, Task
-from ..intervention_metrics import InterventionEvaluator
+from ..data.tasks import Task
 from ..stats.bin_means import BinMeans, measure_coding
+from ..stats.effects import InterventionEvaluator
 from ..stats.regression import is_determined_by_token
 from ..stats.similarity import compute_cosines
 from .causal import (
     INTERVENTION_PASS_COUNT,
-    LogitGradients,
     build_evaluator,
     count_activations,
     measure_causal_effects,
@@ -36,24 +34,17 @@ from .causal import (
     select_scored_passages,
 )
 from .covering import find_covering_sets
-from .definitions import FAMILIES, Family
+from .definitions import Family, FamilyCatalog
 from .description import collect_examples_and_correlations, summarise_members
 from .findings import FamilyResult, Study
-from .membership import NEAR_MISS_COUNT, LogitEffect, SearchResult, apply_exclusions, score_near_miss, search_family
-from .power import PowerAnalysis, estimate_required_tokens, measure_model_baseline, measure_planted_recall
+from .membership import NEAR_MISS_COUNT, SearchResult, apply_exclusions, score_near_miss, search_family
+from .power import PowerAnalysis, estimate_required_tokens, measure_planted_recall
 from .splitting import FeatureMatcher
 
 SPLIT_FRACTIONS = 0.4, 0.4, 0.2  # of the tokens, for discovery, confirmation and transfer
 CAUSAL_FRACTION = 0.15  # of the tokens read, spent on interventions by default
 MIN_INTERVENTION_TOKENS = 8 * CONTEXT_LENGTH
 MAX_BUILT_IN_TARGETS = 4  # built-in families that are ablated by default
-CONCEPTS = {  # description -> (label, minimum, maximum)
-    "a line break comes next": ("breaks", 1, 1),
-    "at most 10 characters remain": ("characters_remaining", -np.inf, 10),
-    "the character count is at most 15": ("character_count", 1, 15),
-    "the character count is 80 or more": ("character_count", 80, np.inf),
-    "a newline, at a width of 40 to 60": ("width_at_newline", 40, 60),
-}
 
 
 def _group_names(names: Iterable[str], pattern: str) -> dict[str, list[str]]:
@@ -121,6 +112,7 @@ def _record_activations(
             measured = [family for family in families if family.task is task and family.has_range and split_index < 2]
             chunks = encode_batches(
                 collection,
+                task,
                 track_progress(text.iter_batches(task, split_index, token_count)),
                 [means[family.name][split_index].add_batch for family in measured],
             )
@@ -137,21 +129,12 @@ def resolve_token_control(family: Family, discovery: Iterable[FeatureChunk]) -> 
     return replace(family, by_token=family.by_token and not is_determined_by_token(family.axis, discovery))
 
 
-def _get_logit_effect(gradients: LogitGradients | None, family: Family, column: int) -> LogitEffect:
-    """Return the effect on line breaks that the line-end signatures test. It is NaN unless the task is `WRAPPED`."""
-    if gradients and family.task is WRAPPED:
-        return gradients.get_logit_effect(column, family.axis.on_newlines)
-    return LogitEffect(np.nan, np.nan)
-
-
 def _build_findings(family: Family, result: SearchResult, columns: FeatureColumns) -> FamilyResult:
     """Sort the candidates by peak, and select each dictionary's members and near misses."""
     candidates = sorted(result.candidates, key=lambda candidate: (candidate.tuning.peak, candidate.column))
     findings = FamilyResult(family, result.token_count, candidates, members={}, near_misses={})
-    scores = [
-        score_near_miss(candidate.effect, candidate.tuning.edge_shift.value if family.compares else None)
-        for candidate in candidates
-    ]
+    extras = [family.extra_test and candidate.tuning.details[family.extra_test.name].value for candidate in candidates]
+    scores = [score_near_miss(family, candidate.effect, extra) for candidate, extra in zip(candidates, extras)]
     for name, span in columns.ranges.items():
         indices = [index for index, candidate in enumerate(candidates) if candidate.column in span]
         failed = [index for index in indices if candidates[index].failure]
@@ -219,7 +202,7 @@ def _run_interventions(
     names = list(collection.dictionaries) if token_count else list(collection.dictionaries)[-1:]
     targets = [(findings, name) for findings in study.findings.values() for name in names if findings.members[name]]
     if not token_count:
-        built_in = {family.name: family.task for family in FAMILIES}
+        built_in = {family.name: family.task for family in study.catalog.families}
         optional = [
             findings.family.name
             for findings, _ in targets
@@ -262,15 +245,15 @@ def _measure_power(study: Study, text: TaskInputs, spools: dict[Task, list[Chunk
     for findings in ProgressBar("Measuring statistical power", incomplete, unit="family"):
         family, splits = findings.family, spools[findings.family.task]
         findings.power = PowerAnalysis(
-            measure_planted_recall(family, splits, feature_count), measure_model_baseline(family, splits[1])
+            measure_planted_recall(family, splits, feature_count), family.measure_baseline(splits[1])
         )
 
     def make_spools(task: Task, budget: int) -> list[ChunkSpool]:
-        return [ChunkSpool(build_label_chunks(text.iter_batches(task, split, budget))) for split in (0, 1)]
+        return [ChunkSpool(build_label_chunks(task, text.iter_batches(task, split, budget))) for split in (0, 1)]
 
     underpowered = [findings.family for findings in incomplete if findings.power and not findings.power.enough_text]
-    if "break_predictor" in study.findings and "break_predictor" not in {family.name for family in underpowered}:
-        underpowered = [family for family in underpowered if not family.compares]  # expected length varies too little
+    adequate_names = study.findings.keys() - {family.name for family in underpowered}
+    underpowered = [family for family in underpowered if family.power_reference not in adequate_names]
     with report_wait("Estimating the required --tokens"):
         required_tokens = estimate_required_tokens(underpowered, token_count, feature_count, make_spools)
     for name, required in required_tokens.items():
@@ -286,13 +269,14 @@ def _time_stage(study: Study, stage: str) -> Iterator[None]:
     study.seconds[stage] = time.perf_counter() - start
 
 
-def run_study(
+def search_families(
     collection: DictionaryGroup,
     splits: Splits,
     code: Splits | None,
     families: Sequence[Family],
     token_count: int,
-    causal_tokens: int | None = None,
+    causal_tokens: int | None,
+    catalog: FamilyCatalog,
 ) -> Study:
     """Search every dictionary of `collection` for `families`, then summarise and intervene on the members.
 
@@ -315,6 +299,7 @@ def run_study(
         splits.transfer_name,
         columns,
         _group_names(collection.dictionaries, r"-\d+"),
+        catalog,
     )
     study.code = code.name if code else None
     text = TaskInputs(collection.model, splits, code, [*dict.fromkeys(family.task for family in families)])
@@ -325,18 +310,16 @@ def run_study(
             spools = _record_activations(collection, text, families, token_count, means, stack)
             for index, name in enumerate(Splits._fields[: len(SPLIT_FRACTIONS)]):
                 study.tokens[name] = sum(task_spools[index].token_count for task_spools in spools.values())
-            gradients = None
-            if WRAPPED in spools:
-                batch = next(generate_batches(collection.model, WRAPPED, splits.confirmation, 4 * CONTEXT_LENGTH))
-                with report_wait("Computing logit gradients"):
-                    gradients = LogitGradients(collection, columns, batch)
+            probes = {}
+            for task in spools:
+                batches = generate_batches(collection.model, task, text.get_passages(task, 1), 4 * CONTEXT_LENGTH)
+                probes[task] = task.create_effect_probe(collection, next(batches))
 
         with _time_stage(study, "statistics"):
             families = [resolve_token_control(family, spools[family.task][0]) for family in families]
             searches = {}
             for family in ProgressBar("Searching for members", families, unit="family"):
-                get_logit_effect = partial(_get_logit_effect, gradients, family)
-                searches[family.name] = search_family(family, spools[family.task], column_ranges, get_logit_effect)
+                searches[family.name] = search_family(family, spools[family.task], column_ranges, probes[family.task])
             apply_exclusions(families, searches)
             counts = {}
             for family in ProgressBar("Describing members", families, unit="family"):
@@ -345,9 +328,9 @@ def run_study(
                 _describe_members(study.findings[family.name], study, confirmation, means[family.name])
                 counts[family.name] = count_activations(confirmation, family.axis.label, columns.size)
             _measure_power(study, text, spools, token_count)
-            concepts = CONCEPTS if WRAPPED in spools else {}
-            for concept, rule in ProgressBar("Finding covering sets", concepts.items(), unit="concept"):
-                train_data, test_data = (_ConceptSamples(spool, *rule) for spool in spools[WRAPPED][:2])
+            concepts = [(task, *concept) for task in spools for concept in task.concepts.items()]
+            for task, concept, rule in ProgressBar("Finding covering sets", concepts, unit="concept"):
+                train_data, test_data = (_ConceptSamples(spool, *rule) for spool in spools[task][:2])
                 study.covers[concept] = dict(
                     zip(columns.ranges, find_covering_sets(train_data, test_data, column_ranges))
                 )

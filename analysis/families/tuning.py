@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.ndimage import convolve1d
 
 from ..data.variables import Axis
-from ..stats.intervals import Estimate
 
-UNMEASURED = Estimate(float("nan"), float("nan"))
 MIN_BIN_TOKENS = 20  # for a bin to be plotted, or to be part of a peak or field
 
 
@@ -40,10 +40,7 @@ class TuningCurve:
     map_tokens: np.ndarray  # [bins of the second map axis, bins of the first]
     map_sums: np.ndarray
     profiles: dict[str, np.ndarray]  # for each other label, the fraction of the activation in each of its bins
-    edge_shift: Estimate = UNMEASURED  # the field's shift per character of the next word; see `measure_edge_shifts`
-    next_word_effect: float = float("nan")  # near a line's end, controlling for characters remaining
-    newline_logit: float = float("nan")  # first-order change when the peak activation is added
-    length_logit: float = float("nan")  # the same change in a word's logit, per character of the word
+    details: Mapping[str, Any]  # by name, the measurements that are particular to the family or its task
 
     @cached_property
     def is_measured(self) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Analysis of the attention heads that construct and rotate the manifolds."""
+"""The attention heads behind a behaviour."""

@@ -16,14 +16,10 @@ from ..data.activation_store import ActivationStore
 from ..data.behaviours import Behaviour, Predictions
 from ..data.chunks import FeatureChunk
 from ..data.labelling import LabelledSequence, build_token_mask, gather_labels, get_token_ids
-from ..data.variables import CHARACTER_COUNT, CHARACTERS_REMAINING, LINE_WIDTH, POSITION
-from ..intervention_metrics import InterventionEffect, InterventionEvaluator, compute_metric
+from ..stats.effects import InterventionEffect, InterventionEvaluator, compute_metric
 from ..stats.regression import DesignMatrix, RegressionTerms
 
 CONTROL_COUNT = 3
-# tokens_in_line is not a confound here, because heads estimate the character count by counting tokens.
-COUNTING_TERMS = RegressionTerms(CHARACTER_COUNT, confounds=(CHARACTERS_REMAINING, LINE_WIDTH, POSITION))
-BOUNDARY_TERMS = RegressionTerms(CHARACTERS_REMAINING, confounds=(LINE_WIDTH, POSITION, CHARACTER_COUNT))
 
 
 def build_contrasts(terms: RegressionTerms, split: ActivationStore) -> tuple[np.ndarray, list[Tensor]]:

@@ -1,1 +1,1 @@
-"""The geometry of a label: probes, mean-activation manifolds, interventions on them, and toy models."""
+"""Groups of features that represent a curve or a sphere, found without labels."""

@@ -1,174 +1,138 @@
-"""The manifold of one variable, and the probes for each of its values."""
+"""Fit an open curve, a loop or a sphere to a set of points, and score it against the best hierarchy of clusters.
 
-from collections.abc import Sequence
+A model predicts the inner products of the points. Both sides are U-centred (Székely and Rizzo, 2014), which removes
+whatever all points share and whatever only one point has. Equidistant points therefore leave nothing to explain.
+"""
+
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, linalg
-from torch import Tensor
+from scipy.cluster.hierarchy import cophenet, linkage
+from scipy.spatial.distance import squareform
 
-from dictlearn.toolkit import HookPoint
-
-from ..data.activation_store import ActivationStore
-from ..data.variables import Axis
-from ..stats.coding import Coding
-from ..stats.means import (
-    MAX_COMPONENTS,
-    compute_cumulative_share,
-    compute_explained_variance,
-    compute_label_means,
-    compute_principal_components,
-    compute_reproducible_variance,
-)
-from ..stats.probes import fit_logistic
-from ..stats.readout import compute_mean_curves, find_levels, measure_site_coding
-from ..stats.similarity import Ringing, compute_cosines, measure_ringing
+MIN_CURVE_POINTS, MIN_SPHERE_POINTS = 6, 12
+GAP_RATIOS = 0.3, 1.0, 3.0  # An open curve is an arc of a circle; this is the missing length over the curve's length.
+CONCENTRATIONS = 0.1, 1.0, 3.0, 9.0, 27.0, 81.0  # κ of the kernel exp(κ·cos(angle)); a larger one is more local.
+MIN_SPHERE_EIGENVALUE_RATIO = 0.4  # third over first
+MAX_SPHERE_ERROR_RATIO = 0.4
+MIN_LINK_RATIO = 0.3  # of a loop's weakest link to its median link
+MAX_GAP_RATIO = 1.7  # of the squared lengths of a loop's two longest links
+FULL_WEIGHT_COUNT = 10  # Above this many features the score grows as a square root, so size cannot replace fit.
+NOISE_FLOOR = 0.05  # Added to each unexplained fraction, so that a few points that fit exactly have a bounded score.
 
 
-class Manifold(NamedTuple):
-    """Shape statistics of a mean-activation curve.
+class Score(NamedTuple):
+    """The fraction of the variance of the inner products that a shape explains, and that clusters explain."""
 
-    `explained`, `fourier` and `best_curves` are cumulative fractions of the reproducible variance of held-out means.
-    Categories have no order, so their `fourier` and `ringing` are None.
-    """
-
-    values: np.ndarray
-    explained: np.ndarray
-    fourier: np.ndarray | None  # explained by the lowest frequencies over the values
-    best_curves: np.ndarray  # explained by the principal curves over the values; the baseline for `fourier`
-    ringing: Ringing | None
-    similarity: np.ndarray  # [values, values]: cosine similarity of fitted and held-out means
-    points: np.ndarray  # [values, up to 6]: held-out means in the fitted components
+    value: float  # a weight for the feature count · log(unexplained by clusters / unexplained by the shape)
+    explained: float
+    null_explained: float
+    evidence: float  # in nats: the fit's log-likelihood ratio, less the log of the number of possible orders
 
 
-def _build_fourier_basis(variable: Axis, values: np.ndarray, fitted: np.ndarray) -> np.ndarray:
-    """Return orthonormal functions of `values` in ascending frequency, [components, values], without the constant.
+class Shape(NamedTuple):
+    """A shape fitted to points."""
 
-    They are the DCT basis for an ordered variable. On a cycle each harmonic has two, whose phase is the principal axis
-    of `fitted`, [values, d_model], so that it does not depend on the origin.
-    """
-    if variable.kind == "ordered":
-        return fft.dct(np.eye(len(values)), axis=0, norm="ortho")[1:]
-    basis = np.full((1, len(values)), len(values) ** -0.5)
-    for harmonic in range(1, min(len(variable.edges) // 2, MAX_COMPONENTS) + 1):
-        angles = 2 * np.pi * harmonic * values.astype(np.float64) / variable.period
-        pair = np.array([np.cos(angles), np.sin(angles)])
-        # With missing values the harmonics are not orthogonal, and the highest have rank 1 or 0.
-        _, norms, functions = linalg.svd(pair - pair @ basis.T @ basis, full_matrices=False)
-        functions = functions[norms > 1e-6]
-        basis = np.r_[basis, np.linalg.svd(functions @ fitted, full_matrices=False)[0].T @ functions]
-    return basis[1:]
+    dimension: int
+    closed: bool
+    positions: np.ndarray  # [points, components]: unit vectors on a loop or a sphere, and in [0, 1] on an open curve
+    prediction: np.ndarray  # [points, points], U-centred, of unit norm
+    null_predictions: np.ndarray  # [hierarchies, points, points], likewise
 
-
-def _measure_ringing(variable: Axis, values: np.ndarray, similarity: np.ndarray) -> Ringing | None:
-    if variable.kind == "cyclic":
-        bins = variable.find_bins(values)
-        return measure_ringing(similarity, variable.compute_bin_distance(bins[:, None], bins))
-    return measure_ringing(similarity) if variable.kind == "ordered" else None
+    def compute_score(self, gram: np.ndarray, feature_count: int | None = None) -> Score:
+        """Score the fixed predictions on the inner products `gram`, [points, points], which may be held out."""
+        target = center_matrix(gram)
+        explained = float(_compute_explained(self.prediction, target))
+        null_explained = float(_compute_explained(self.null_predictions, target).max())
+        ratio = (1 - null_explained + NOISE_FLOOR) / (1 - explained + NOISE_FLOOR)
+        count = feature_count or len(gram)
+        value = min(count, math.sqrt(FULL_WEIGHT_COUNT * count)) * math.log(ratio)
+        # Unrelated points have random inner products, which some order of a few points fits by chance.
+        degrees_of_freedom = len(gram) * (len(gram) - 3) / 2
+        evidence = -degrees_of_freedom / 2 * math.log(max(1 - explained, 1e-6)) - math.lgamma(len(gram) + 1)
+        return Score(value, explained, null_explained, evidence)
 
 
-def fit_manifold(variable: Axis, values: np.ndarray, fitted: np.ndarray, halves: np.ndarray) -> Manifold:
-    """Fit principal components to `fitted` and evaluate them on `halves`. The three curves use disjoint documents.
-
-    Args:
-        values: Label values, [values].
-        fitted: Mean activation at each value, [values, d_model].
-        halves: Two held-out estimates of the same means, [2, values, d_model].
-    """
-    fitted = fitted - fitted.mean(0)
-    halves = halves - halves.mean(1, keepdims=True)
-    held_out, total = halves.mean(0), compute_reproducible_variance(halves)
-    similarity = (compute_cosines(fitted, held_out) + compute_cosines(held_out, fitted)) / 2
-    principal_curves = np.linalg.svd(fitted, full_matrices=False)[0].T[:-1]
-    fourier = None
-    if variable.kind != "categorical":
-        fourier = compute_cumulative_share(_build_fourier_basis(variable, values, fitted) @ halves, total)
-    return Manifold(
-        values=values,
-        explained=compute_explained_variance(fitted, halves),
-        fourier=fourier,
-        best_curves=compute_cumulative_share(principal_curves @ halves, total),
-        ringing=_measure_ringing(variable, values, similarity),
-        similarity=similarity,
-        points=held_out @ compute_principal_components(fitted)[:6].T,
-    )
+def center_matrix(matrix: np.ndarray) -> np.ndarray:
+    """U-centre symmetric matrices, [..., points, points], and scale each to unit norm. The diagonal is ignored."""
+    size = matrix.shape[-1]
+    off_diagonal = 1 - np.eye(size)
+    sums = (matrix * off_diagonal).sum(-1, keepdims=True)
+    effects = (sums - sums.sum(-2, keepdims=True) / (2 * size - 2)) / (size - 2)
+    centred = (matrix - effects - effects.swapaxes(-1, -2)) * off_diagonal
+    return centred / np.sqrt(np.square(centred).sum((-1, -2), keepdims=True) + 1e-12)
 
 
-class LogisticProbeResult(NamedTuple):
-    """Metrics of a multinomial logistic probe that has one class for each label value."""
-
-    accuracy: float
-    majority_accuracy: float  # of always predicting the most frequent value
-    rmse: float | None  # of the most probable value, by the shorter arc on a cycle; None for categories
-    rmse_of_the_mean: float | None  # of the best constant prediction
-    explained: np.ndarray  # cumulative explained variance of the probe weights, by principal component
-    ringing: Ringing | None
-    similarity: np.ndarray  # cosine similarity of the probe weights, [values, values]
-    response: np.ndarray  # [probes, true values]: mean logit, minus that probe's mean over values
+def _compute_explained(predictions: np.ndarray, target: np.ndarray) -> np.ndarray:
+    return np.square(np.maximum((predictions * target).sum((-1, -2)), 0))
 
 
-def fit_logistic_probes(variable: Axis, splits: Sequence[ActivationStore], layer: int) -> LogisticProbeResult:
-    """Fit the probes after block `layer` on the first split, and score them on the second."""
-    levels = find_levels(variable, splits)
-    values = levels.values
-
-    def get_examples(split_index: int) -> tuple[Tensor, np.ndarray]:
-        mask = np.isin(levels.labels[split_index], values)
-        rows, labels = levels.rows[split_index][mask], levels.labels[split_index][mask]
-        return splits[split_index].get_activations(HookPoint(layer), rows), labels
-
-    x, labels = get_examples(0)
-    held_out, true_labels = get_examples(1)
-    probes = fit_logistic(x, np.searchsorted(values, labels), len(values))
-    logits = probes(held_out)
-    weight = probes.weight * x.std(0).numpy()
-    response, similarity = compute_label_means(logits, true_labels, values).T, compute_cosines(weight)
-    predicted = values[logits.argmax(1)]
-    constants = values if variable.kind == "cyclic" else [true_labels.mean()]
-    has_distance = variable.kind != "categorical"
-
-    def compute_rmse(prediction: np.ndarray | float) -> float:
-        errors = np.abs(prediction - true_labels)
-        errors = np.minimum(errors, variable.period - errors) if variable.kind == "cyclic" else errors
-        return float(np.sqrt(np.mean(errors**2)))
-
-    return LogisticProbeResult(
-        accuracy=float(np.mean(predicted == true_labels)),
-        majority_accuracy=float(levels.count_tokens(1).max() / len(true_labels)),
-        rmse=compute_rmse(predicted) if has_distance else None,
-        rmse_of_the_mean=min(map(compute_rmse, constants)) if has_distance else None,
-        explained=compute_explained_variance(weight, np.array([weight, weight])),
-        ringing=_measure_ringing(variable, values, similarity),
-        similarity=similarity,
-        response=response - response.mean(1, keepdims=True),
-    )
+def _build_kernels(cosines: np.ndarray) -> np.ndarray:
+    return center_matrix(np.exp(np.multiply.outer(CONCENTRATIONS, cosines - 1)))
 
 
-class ManifoldShape(NamedTuple):
-    layer: int
-    coding: Coding
-    manifold: Manifold
-    shuffled_explained: np.ndarray  # control with shuffled labels, as a fraction of the unshuffled curve's variance
-    logistic: LogisticProbeResult
-    ringing_by_layer: dict[int, Ringing | None]
+@lru_cache(256)
+def _build_curve_kernels(size: int, closed: bool) -> np.ndarray:
+    """Return the predictions of evenly spaced points for each gap and concentration, [kernels, points, points]."""
+    angles = 2 * np.pi * np.subtract.outer(np.arange(size), np.arange(size)) / size
+    return np.concatenate([_build_kernels(np.cos(angles / (1 + gap))) for gap in ((0,) if closed else GAP_RATIOS)])
 
 
-def measure_shape(
-    variable: Axis, splits: Sequence[ActivationStore], layers: Sequence[int], layer: int
-) -> ManifoldShape:
-    """Measure the manifold and the logistic probes at `layer`, and ringing at each of `layers`."""
-    manifolds = {
-        block: fit_manifold(variable, *compute_mean_curves(variable, splits, HookPoint(block))) for block in layers
-    }
-    unshuffled = compute_mean_curves(variable, splits, HookPoint(layer))
-    shuffled = compute_mean_curves(variable, splits, HookPoint(layer), shuffle=True)
-    return ManifoldShape(
-        layer=layer,
-        coding=measure_site_coding(variable, splits, HookPoint(layer)),
-        manifold=manifolds[layer],
-        shuffled_explained=compute_explained_variance(
-            shuffled.fitted, shuffled.halves, compute_reproducible_variance(unshuffled.halves)
-        ),
-        logistic=fit_logistic_probes(variable, splits, layer),
-        ringing_by_layer={block: curve.ringing for block, curve in manifolds.items()},
-    )
+def _fit_order(target: np.ndarray, orders: list[np.ndarray], closed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Improve the best of `orders` by swapping points. Return the order and its prediction."""
+    kernels = _build_curve_kernels(len(target), closed)
+    flat_kernels = kernels.reshape(len(kernels), -1)
+    order = max(orders, key=lambda order: (flat_kernels @ target[order][:, order].ravel()).max()).copy()
+    for _ in range(len(order)):
+        ordered = target[order][:, order]
+        kernel = kernels[(flat_kernels @ ordered.ravel()).argmax()]
+        products = ordered @ kernel
+        gains = products - products.diagonal() + ordered * kernel
+        gains = gains + gains.T
+        first, second = divmod(int(gains.argmax()), len(order))
+        if gains[first, second] < 1e-9:
+            break
+        order[[first, second]] = order[[second, first]]
+    ranks = order.argsort()
+    return order, kernel[ranks][:, ranks]
+
+
+def _fit_hierarchies(gram: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return the predictions of average-linkage clustering, of the raw and of the centred inner products."""
+    distances = [squareform(matrix.max() - matrix, checks=False) for matrix in (gram, target)]
+    return center_matrix(np.stack([-squareform(cophenet(linkage(pairs, "average"))) for pairs in distances]))
+
+
+def fit_shape(gram: np.ndarray) -> Shape:
+    """Return the shape that best explains the inner products `gram`, [points, points], of unit vectors."""
+    size, target = len(gram), center_matrix(gram)
+    null_predictions = _fit_hierarchies(gram, target)
+    eigenvalues, eigenvectors = np.linalg.eigh(target)
+    eigenvalues, components = eigenvalues[:-4:-1], eigenvectors[:, :-4:-1]
+
+    loop_order, loop = _fit_order(target, [np.arctan2(components[:, 1], components[:, 0]).argsort()], closed=True)
+    links = target[loop_order, np.roll(loop_order, 1)]
+    initial_orders = [components[:, 0].argsort(), *(np.roll(loop_order, -link) for link in links.argsort()[:2])]
+    arc_order, arc = _fit_order(target, initial_orders, closed=False)
+    # Unevenly spaced points on a loop can fit an arc better, so a curve without a gap is closed too.
+    *_, second_longest, longest = np.sort(1 - gram[loop_order, np.roll(loop_order, 1)])
+    has_gap = links.min() < MIN_LINK_RATIO * np.median(links) or longest > MAX_GAP_RATIO * second_longest
+    if np.vdot(loop, target) > np.vdot(arc, target) or not has_gap:
+        angles = 2 * np.pi * loop_order.argsort() / size
+        curve = Shape(1, True, np.c_[np.cos(angles), np.sin(angles)], loop, null_predictions)
+    else:
+        curve = Shape(1, False, arc_order.argsort()[:, None] / (size - 1), arc, null_predictions)
+    if size < MIN_SPHERE_POINTS or eigenvalues[2] <= MIN_SPHERE_EIGENVALUE_RATIO * eigenvalues[0]:
+        return curve
+
+    positions = components / np.maximum(np.linalg.norm(components, axis=1, keepdims=True), 1e-12)
+    kernels = _build_kernels(positions @ positions.T)
+    explained = _compute_explained(kernels, target)
+    # A sphere has two free parameters per point, so it must leave far less unexplained than the alternatives.
+    score = curve.compute_score(gram)
+    alternative = max(score.explained, score.null_explained)
+    if 1 - explained.max() + NOISE_FLOOR > MAX_SPHERE_ERROR_RATIO * (1 - alternative + NOISE_FLOOR):
+        return curve
+    return Shape(2, True, positions, kernels[explained.argmax()], null_predictions)

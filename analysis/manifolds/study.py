@@ -1,191 +1,88 @@
-"""Run all geometry measurements on one model."""
+"""Read unlabelled text with a dictionary, and search its activations for manifolds."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
 
-from dictlearn import LanguageModel, UserError
-from dictlearn.cli import ProgressBar, report_wait
-from dictlearn.toolkit import HookPoint
+import numpy as np
+from scipy import sparse
 
-from ..data.activation_store import ActivationStore
-from ..data.labelling import generate_batches
-from ..data.splits import Splits
-from ..data.tasks import WRAPPED
-from ..data.variables import CHARACTER_COUNT, CHARACTERS_REMAINING, TABLE_COLUMN, TABLE_ROW, WIDTH_AT_NEWLINE, Axis
-from ..intervention_metrics import InterventionEvaluator
-from ..stats.intervals import Estimate
-from ..stats.means import get_cumulative_share
-from ..stats.readout import (
-    EMBEDDING_SITE,
-    BandResolution,
-    LinearProbeScores,
-    compute_mean_curves,
-    find_levels,
-    measure_resolution,
-    run_linear_probes,
-)
-from .break_decision import BreakDecision, measure_break_decision
-from .interventions import PatchingResult, SubspaceAblation, ablate_subspace, patch_means
-from .overlay import FamilyOverlay, OverlayProjection, project_family
-from .shapes import ManifoldShape, measure_shape
+from dictlearn import Features, UserError
+from dictlearn.cli import ProgressBar
+from dictlearn.toolkit import HeldOutText, TextSources, encode_batch
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from ..defaults import MANIFOLD_TOKENS
+from .embeddings import compute_centroids
+from .groups import Split
+from .results import Manifold, ManifoldSearch
+from .search import find_groups
 
-BREAK_DECISION = "break_decision"  # The name that selects `Geometry.break_decision`.
-COMMON_KEYS = "model", "text", "tokens", "count_resolution"
-RESERVED_NAMES = BREAK_DECISION, *COMMON_KEYS, *BreakDecision._fields  # They share geometry.json with the variables.
-MIN_TOKENS = 2500  # per task and split
-COUNT_BANDS = 1, 15, 30, 66, 101, 151
-DEFAULT_VARIABLES = {
-    "character_count": CHARACTER_COUNT,
-    "line_width": WIDTH_AT_NEWLINE,
-    "characters_remaining": CHARACTERS_REMAINING,
-    "table_row": TABLE_ROW,
-    "table_column": TABLE_COLUMN,
-}
+MIN_TOKENS = 1000
 
 
-class VariableGeometry(NamedTuple):
-    """All geometry results for one variable."""
+def _iterate_decoders(features: Features) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the first flat index and the decoders, [features, d_model], of each set of layers that is searched as one.
 
-    variable: Axis
-    linear: LinearProbeScores
-    shape: ManifoldShape
-    ablation: SubspaceAblation
-    patching: PatchingResult
-    overlay: OverlayProjection | None
-    baseline: dict[str, Estimate]  # The unmodified model's value of each of the behaviour's metrics.
-    family_verdict: str
-
-
-class Geometry(NamedTuple):
-    """The results of the geometry study of one model."""
-
-    model: str
-    text: str
-    tokens: int
-    variables: dict[str, VariableGeometry]
-    count_resolution: list[BandResolution]
-    break_decision: BreakDecision | None
-
-    def __repr__(self) -> str:
-        return f"Geometry({self.model}, {self.tokens:,} tokens: {', '.join(self.variables)})"
-
-    def table(self) -> "DataFrame":
-        """Return a summary with one row per variable."""
-        from pandas import DataFrame
-
-        rows = [
-            {
-                "variable": name,
-                "layer": result.shape.layer,
-                "best_r2": result.linear.r2[result.linear.layer],
-                "shuffled_r2": result.linear.shuffled[result.linear.layer],
-                "in_6_components": get_cumulative_share(result.shape.manifold.explained, 6),
-                "coding": result.shape.coding.kind,
-                "rings": result.shape.manifold.ringing and result.shape.manifold.ringing.rings,
-                "metric": result.ablation.subspace.loss_title,
-                "ablated_loss": result.ablation.subspace.loss.value,
-                "random_loss": result.ablation.random.loss.value,
-                "confirmed": result.ablation.confirmed,
-            }
-            for name, result in self.variables.items()
-        ]
-        return DataFrame(rows)
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the contents of geometry.json. Each variable's results are at the top level, under its name."""
-        by_variable = {
-            name: {
-                "kind": result.variable.kind,
-                "value_names": [*map(result.variable.format_value, result.shape.manifold.values)],
-                **result.linear._asdict(),
-                **result.shape._asdict(),
-                "baseline": result.baseline,
-                "ablation": result.ablation._asdict() | {"confirmed": result.ablation.confirmed},
-                "patching": result.patching,
-                "overlay": result.overlay,
-            }
-            for name, result in self.variables.items()
-        }
-        common = {key: getattr(self, key) for key in COMMON_KEYS}
-        return by_variable | common | (self.break_decision._asdict() if self.break_decision else {})
+    Layers that write to a common site are one set. A feature's decoder is summed over the sites that it writes to.
+    """
+    spec, spans = features.spec, features.spec.decoder.spans
+    groups = range(spec.group_count)
+    for members in [groups] if set(spans[0]) & set(spans[-1]) else [[group] for group in groups]:
+        decoders = np.zeros((len(members), spec.features, spec.d_out), np.float32)
+        for sums, group in zip(decoders, members):
+            for slot in spans[group]:
+                sums += features.dictionary.get_decoder_vectors(group, slot).detach().cpu().numpy()
+        yield members[0] * spec.features, decoders.reshape(-1, spec.d_out)
 
 
-def measure_variable(
-    variable: Axis,
-    splits: Sequence[ActivationStore],
-    layers: Sequence[int],
-    evaluator: InterventionEvaluator,
-    family: FamilyOverlay | None,
-) -> VariableGeometry:
-    """Probe `variable` at each of `layers`, then measure and intervene on its manifold at the selected layer."""
-    value_count, min_values = len(find_levels(variable, splits).values), min(3, len(variable.edges))
-    if value_count < min_values:
-        raise UserError(
-            f"too few tokens have the label {variable.label!r}: expected at least {min_values} values that are "
-            f"frequent in both splits, got {value_count}; increase --tokens or pass more --text"
-        )
-    linear = run_linear_probes(variable, splits, layers)
-    site = HookPoint(linear.layer)
-    values, means, _ = compute_mean_curves(variable, splits, site)
-    centre = splits[0].get_activations(site, splits[0].find_rows("token")).mean(0).numpy()
-    return VariableGeometry(
-        variable=variable,
-        linear=linear,
-        shape=measure_shape(variable, splits, layers, linear.layer),
-        ablation=ablate_subspace(evaluator, site, means, centre, variable.rank),
-        patching=patch_means(evaluator.model, site, variable, splits[1], values, means),
-        overlay=project_family(variable, splits, layers, family) if family else None,
-        baseline=evaluator.baseline,
-        family_verdict=family.verdict if family else "",
-    )
-
-
-def run_geometry(
-    model: LanguageModel,
-    prose: Splits,
-    code: Splits | None,
-    variables: Mapping[str, Axis],
-    with_break_decision: bool,
-    layers: Sequence[int],
-    token_count: int,
-    families: Mapping[str, FamilyOverlay],
-) -> Geometry:
-    """Measure the manifold of each variable, and if `with_break_decision`, the model's line-break predictions.
+def find_manifolds(
+    features: Features, *, text: TextSources = None, tokens: int = MANIFOLD_TOKENS, column: str | None = None
+) -> ManifoldSearch:
+    """Find groups of features that represent a curve or a sphere, without labels. No result files are written.
 
     Args:
-        code: The source-code passages, for tasks that read code.
-        token_count: Token budget, divided among the variables' tasks and then between two splits.
-        families: Feature families to overlay, keyed by variable name.
+        features: The dictionary and its model.
+        text: Files, directories, globs or datasets; documents that training used are skipped. Defaults to the held-out
+            text of the training corpus. Passages are wrapped as they were in training.
+        tokens: The approximate maximum number of tokens to read. Half select the groups, and half score them.
+        column: The column of `text` that contains the documents.
+
+    Returns:
+        A `ManifoldSearch`. `manifolds` lists the `Manifold`s, best first, and `table()` has one row for each.
     """
-    sites = [EMBEDDING_SITE, *map(HookPoint, layers)]
-    tasks = dict.fromkeys([variable.task for variable in variables.values()] + [WRAPPED] * with_break_decision)
-    results: dict[str, VariableGeometry] = {}
-    tokens_read, count_resolution, break_decision = 0, [], None
-    for task in tasks:
-        split_tokens = max(token_count * task.share / sum(other.share for other in tasks) / 2, MIN_TOKENS)
-        splits = [
-            ActivationStore(model, generate_batches(model, task, half, split_tokens), sites, task.name)
-            for half in (code if task.reads_code and code else prose)[:2]
-        ]
-        tokens_read += sum(len(split.document) for split in splits)
-        evaluator = None
-        task_variables = {name: variable for name, variable in variables.items() if variable.task == task}
-        for name, variable in ProgressBar(
-            f"Measuring variables of {task.name}", task_variables.items(), unit="variable"
-        ):
-            behaviour = task.get_behaviour(variable.label)
-            if evaluator is None or evaluator.behaviour != behaviour:
-                evaluator = InterventionEvaluator(model, splits[1].select_intervention_batches(behaviour), behaviour)
-            results[name] = measure_variable(variable, splits, layers, evaluator, families.get(name))
-            if variable == CHARACTER_COUNT:
-                count_resolution = measure_resolution(
-                    variable, splits, HookPoint(results[name].linear.layer), COUNT_BANDS
-                )
-        if with_break_decision and task == WRAPPED:
-            with report_wait("Measuring the break decision"):
-                break_decision = measure_break_decision(model, splits, layers)
-    in_order = {name: results[name] for name in variables}
-    return Geometry(model.name, prose.name, tokens_read, in_order, count_resolution, break_decision)
+    if not isinstance(features, Features):
+        raise UserError(f"features is {features!r}; expected a dictlearn.Features, such as Features('runs/demo')")
+    if not isinstance(tokens, int | np.integer) or tokens < MIN_TOKENS:
+        raise UserError(f"tokens is {tokens!r}; expected an integer of at least {MIN_TOKENS:,}")
+    model = features.model
+    if model.interventions.active:
+        raise UserError("manifolds describe the unmodified model; call find_manifolds outside the intervention context")
+    held_out = HeldOutText(text, column, features.collection.corpora, model.tokens)
+    # A dictionary of wrapped text has features for line structure, which only wrapped text activates.
+    if text and held_out.data_config.wrap_share:
+        held_out.wraps_as_training = isinstance(next(held_out.sample_documents(tokens), None), str)
+    sequences, parts = [], []
+    with ProgressBar("Reading text", total=tokens, unit="tok", unit_scale=True) as progress:
+        for batch in held_out.sample_batches(min(features.spec.context, model.max_context), tokens):
+            sequences += batch
+            parts.append(encode_batch(model, {"": features.dictionary}, [item.ids for item in batch]).to_csr_matrix())
+            progress.update(min(parts[-1].shape[0], tokens - progress.n))
+    acts = sparse.vstack(parts, "csr")
+    if acts.shape[0] < MIN_TOKENS or len(sequences) < 2:
+        raise UserError(
+            f"{held_out.name} has {acts.shape[0]:,} tokens in {len(sequences)} passages; expected at least "
+            f"{MIN_TOKENS:,} tokens and 2 passages. Pass more text with --text"
+        )
+    sequence_indices = np.repeat(np.arange(len(sequences)), [len(sequence.ids) for sequence in sequences])
+    held_out_start = int(np.searchsorted(sequence_indices, len(sequences) // 2))
+
+    token_ids, manifolds = np.concatenate([sequence.ids for sequence in sequences]), []
+    for offset, decoders in _iterate_decoders(features):
+        selected = acts[:, offset : offset + len(decoders)]
+        fit_split, held_out_split = Split(selected, token_ids).divide_at(held_out_start)
+        groups = find_groups(decoders, fit_split, held_out_split, model.device)
+        centroids = compute_centroids(decoders, selected)
+        for group in groups:
+            shifted = group._replace(columns=group.columns + offset)
+            manifolds.append(Manifold.from_group(shifted, features, Split(acts, token_ids), centroids[group.columns]))
+    manifolds.sort(key=lambda manifold: -manifold.score)
+    pieces = np.array([piece for sequence in sequences for piece in sequence.pieces], object)
+    return ManifoldSearch(manifolds, held_out.name, pieces, sequence_indices, held_out_start)

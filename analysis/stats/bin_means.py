@@ -4,7 +4,7 @@ import numpy as np
 from scipy import linalg, sparse
 from torch import Tensor
 
-from ..data.tasks import Labels
+from ..data.behaviours import Labels
 from ..data.variables import Axis, build_one_hot
 from .coding import Coding, classify_coding
 

@@ -42,6 +42,9 @@ class Jackknife(NamedTuple):
         """The half-width of the 95% confidence interval."""
         return stats.t.ppf(0.975, np.maximum(self.document_count - 1, 1)) * self.standard_error
 
+    def list_estimates(self) -> list["Estimate"]:
+        return [*map(Estimate, self.value.tolist(), self.error.tolist())]
+
     @property
     def p_value(self) -> np.ndarray:
         """The one-sided p-value for a value above 0."""

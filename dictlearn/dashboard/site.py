@@ -11,19 +11,11 @@ from ..features.examples import BINS_PER_OCTAVE, MIN_OCTAVE, TOKENS_AFTER, TOKEN
 from ..features.ids import Feature
 from ..features.labels import FamilyMembership
 from ..features.records import Records
-from ..features.scopes import BUILT_IN_SCOPES
 from ..pages import Page, to_json_value
 from ..progress import ProgressBar
 
 SHARD_SIZE = 128
 SCRIPTS = "search.js", "browse.js"
-SCOPE_DESCRIPTIONS = {
-    BUILT_IN_SCOPES["boundary"]: "inside a line of wrapped prose",
-    BUILT_IN_SCOPES["line_width"]: "on newline tokens",
-    BUILT_IN_SCOPES["token_length"]: "on any token",
-    BUILT_IN_SCOPES["table_row"]: "on a table's separators",
-    BUILT_IN_SCOPES["bracket_depth"]: "in source code",
-}
 
 
 class StringTable:
@@ -43,8 +35,7 @@ def _round_values(values: Iterable[float]) -> list[float]:
 
 def _format_membership(membership: FamilyMembership) -> str:
     """Format `membership` with a description of the tokens at which it applies."""
-    scope = membership.scope or BUILT_IN_SCOPES.get(membership.family)
-    return f"{membership}, {(scope and SCOPE_DESCRIPTIONS.get(scope)) or 'where that variable is defined'}"
+    return f"{membership}, {(membership.scope or {}).get('description', 'where that variable is defined')}"
 
 
 def _serialize_families(records: Records, column: int, names: Sequence[Any], intern: StringTable) -> list[Any]:

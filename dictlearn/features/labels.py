@@ -1,5 +1,6 @@
 """Saved annotations of features: manual labels, labels from `dictlearn label`, and family memberships."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,6 @@ from ..storage.fingerprints import is_same_dictionary
 from ..storage.run_directory import ResultFile, list_family_files
 from .ids import Feature
 from .rules import Rule
-from .scopes import BUILT_IN_SCOPES, FamilyScope, parse_scope
 
 FORMAT_VERSION = 2
 METHODS = "manual", "rules", "model"  # In the order of a feature's labels.
@@ -100,15 +100,16 @@ class FamilyMembership:
     family: str
     field: tuple[float, float]  # On a cycle, the first value may be the greater.
     field_name: str | None = None  # The field by the names of its values, such as "November to February".
-    scope: FamilyScope | None = None  # None selects the scope of the built-in family of this name, if any.
+    scope: Mapping[str, Any] | None = None  # The fields of the task's `Scope`. None applies nowhere.
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.family, self.field))
 
     def applies_at(self, token: str, context: str) -> bool:
         """Return whether the family's variable is defined at `token`, the last token of the text `context`."""
-        scope = self.scope or BUILT_IN_SCOPES.get(self.family)
-        return scope is not None and scope.includes(token, context)
+        if not (scope := self.scope) or (scope.get("excluded") and re.search(scope["excluded"], context)):
+            return False
+        return bool(re.search(scope["token"], token) and re.search(scope["context"], context))
 
     def __str__(self) -> str:
         field_name = self.field_name or "{:g} to {:g}".format(*self.field)
@@ -139,7 +140,7 @@ def read_family_members(directory: Path, fingerprint: str, text: str | None = No
 def load_memberships(directory: Path, fingerprint: str) -> dict[Feature, list[FamilyMembership]]:
     """Return the saved memberships of each feature, in descending order of effect."""
     latest = {
-        family: (members, parse_scope(search.get("families", {}).get(family, {})))
+        family: (members, search.get("families", {}).get(family, {}).get("scope"))
         for search, by_family in _iterate_searches(directory, fingerprint)
         for family, members in by_family.items()
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -158,9 +157,6 @@ def list_family_files(dictionary_directory: Path) -> list[Path]:
     """Return the saved family searches that may include a dictionary, from its directory or run, oldest first."""
     run = RunDirectory.find_containing(dictionary_directory)
     parents = [dictionary_directory, dictionary_directory.resolve().parent, *([run.path] if run else [])]
-    latest_files = [path for parent in parents for path in parent.glob(f"{FAMILIES_NAME}/{FAMILIES_NAME}.json")]
-    files = []
-    for latest in sorted(latest_files, key=lambda path: path.stat().st_mtime):
-        archived = [path for path in latest.parent.iterdir() if re.fullmatch(rf"{FAMILIES_NAME}-\d+\.json", path.name)]
-        files += [*sorted(archived, key=lambda path: (len(path.name), path.name)), latest]
-    return files
+    files = {path.resolve() for parent in parents for path in parent.glob(f"{FAMILIES_NAME}/famil*.json")}
+    # A family's own file is never older than its entry in families.json, whatever a copy has done to the times.
+    return sorted(files, key=lambda path: (path.name.startswith("family-"), path.stat().st_mtime))

@@ -10,9 +10,11 @@ import pytest
 import analysis
 from analysis.data.encoding import build_label_chunks, encode_batches
 from analysis.data.labelling import generate_batches, label_text
-from analysis.data.tasks import NEXT_WORD_SLOPE, compute_common_labels
-from analysis.data.variables import LINE_WIDTH, POSITION, Axis
-from analysis.families.definitions import FAMILIES, Family, load_families, select_families
+from analysis.data.tasks import compute_common_labels
+from analysis.data.variables import POSITION, Axis
+from analysis.families.definitions import Family, load_families, select_families
+from analysis.line_breaking.families import FAMILIES
+from analysis.line_breaking.task import LINE_WIDTH, NEXT_WORD_SLOPE
 from analysis.tasks import WRAPPED, Behaviour, Task, Tokens
 from dictlearn import Features, UserError
 from support import ROOT, make_passages, random_dictionary, read_prose, write_rows
@@ -24,7 +26,7 @@ def make_task(label_name):
 
 def test_every_built_in_label_name_is_rejected_or_keeps_the_custom_values(tiny):
     collection = Features(random_dictionary(width=32, model=tiny), tiny).collection
-    (chunk,) = encode_batches(collection, generate_batches(tiny, WRAPPED, make_passages()[3:], 1))
+    (chunk,) = encode_batches(collection, WRAPPED, generate_batches(tiny, WRAPPED, make_passages()[3:], 1))
     rejected_names = set()
     for name in chunk.labels:
         try:
@@ -33,7 +35,10 @@ def test_every_built_in_label_name_is_rejected_or_keeps_the_custom_values(tiny):
             assert f"label {name!r}, which is built in" in str(error)
             rejected_names.add(name)
             continue
-        for custom_chunk in *encode_batches(collection, [batch]), *build_label_chunks([batch]):
+        for custom_chunk in (
+            *encode_batches(collection, make_task(name), [batch]),
+            *build_label_chunks(make_task(name), [batch]),
+        ):
             assert (custom_chunk.labels[name][1:] == 7).all(), name
     assert rejected_names > {"source", *compute_common_labels(Tokens(["a"], [1]))}
     assert rejected_names.isdisjoint({"overflow", "will_not_fit", "character_count"})
@@ -57,7 +62,7 @@ def test_select_families_rejects_unknown_name_in_unless():
 def test_definitions_accept_one_value_for_a_list():
     family = Family("custom", "", WRAPPED, LINE_WIDTH, rivals=POSITION, proxies=[POSITION], unless="boundary")
     assert (family.confounds, family.unless) == ((POSITION, POSITION), ("boundary",))
-    assert load_families(family)[-1] is family
+    assert load_families(family, FAMILIES)[-1] is family
     assert Behaviour("custom", np.isfinite, extra_metrics=NEXT_WORD_SLOPE).metrics[-1] == NEXT_WORD_SLOPE
     assert Axis.from_names("month", ["May", "June"]).encode_names("June").tolist() == [1]
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from analysis import geometry, mechanisms
+from analysis.commands import run_analysis
 from analysis.data.activation_store import ActivationStore
 from analysis.data.labelling import generate_batches, get_token_ids
 from analysis.data.variables import Axis
+from analysis.geometry.interventions import patch_means, sample_random_subspace
+from analysis.geometry.report import _describe_layer_choice
+from analysis.geometry.shapes import fit_manifold, measure_shape
 from analysis.heads.ranking import attribute_behaviour
-from analysis.intervention_metrics import InterventionEvaluator
-from analysis.manifolds.interventions import patch_means, sample_random_subspace
-from analysis.manifolds.shapes import fit_manifold, measure_shape
-from analysis.reports.geometry import _describe_layer_choice
+from analysis.stats.effects import InterventionEvaluator
 from analysis.stats.probes import LOGISTIC_PENALTY, fit_logistic
 from analysis.stats.readout import LinearProbeScores, run_linear_probes
 from analysis.tasks import Behaviour, Task, Tokens
@@ -236,8 +236,8 @@ def test_months_example_labels_months_and_scores_answer():
 def test_commands_measure_only_custom_variables_by_their_behaviour(tiny_directory, tmp_path, visit, capsys):
     (families_path := tmp_path / "own.py").write_text(FAMILIES_SOURCE)
     flags = ["--model", str(tiny_directory), "--families", str(families_path), "--tokens", "4k", "--only"]
-    geometry.main([*flags, "cyclic", "categorical", "--layers", "0", "--out", str(tmp_path / "g")])
-    mechanisms.main([*flags, "cyclic", "--out", str(tmp_path / "m")])
+    run_analysis("geometry", [*flags, "cyclic", "categorical", "--layers", "0", "--out", str(tmp_path / "g")])
+    run_analysis("mechanisms", [*flags, "cyclic", "--out", str(tmp_path / "m")])
     output = capsys.readouterr().out
     assert "next token loss" in output and "nan" not in output and "newline" not in output
     results = json.loads((tmp_path / "g/geometry.json").read_text())
@@ -254,6 +254,6 @@ def test_commands_measure_only_custom_variables_by_their_behaviour(tiny_director
     page.mouse.wheel(0, 200)
     page.wait_for_function(f"scrollY > {offset}", timeout=5000)
     assert wait_for_plot(page, "Patching prompts").locator(".xtick").first.text_content() == "<b>zero</b>"
-    for command in geometry, mechanisms:
+    for command in "geometry", "mechanisms":
         with pytest.raises(UserError, match="'ciclic'; the nearest is 'cyclic'"):
-            command.main([*flags, "ciclic", "--out", str(tmp_path / "x")])
+            run_analysis(command, [*flags, "ciclic", "--out", str(tmp_path / "x")])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from analysis.circuits.graph_metrics import find_paths, measure_pairing
-from analysis.circuits.study import _compare_fields, run_discovery
 from analysis.data.splits import Splits
-from analysis.reports.discovery import build_report
+from analysis.line_breaking.discovery import _compare_fields, run_discovery
+from analysis.line_breaking.discovery_report import build_report
+from analysis.line_breaking.graph_metrics import find_paths, measure_pairing
 from dictlearn import Feature, Features
 from dictlearn.attribution.nodes import Node
 from dictlearn.attribution.qk import ScoreSide

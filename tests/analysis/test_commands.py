@@ -9,13 +9,13 @@ import torch
 
 import analysis
 import dictlearn
-from analysis import feature_families, geometry, mechanisms, sensitivity
+from analysis.commands import run_analysis
 from analysis.data.labelling import generate_batches
 from analysis.data.splits import split_passages
-from analysis.data.vocabulary import get_vocabulary
 from analysis.families.concepts import rate_passage
-from analysis.intervention_metrics import InterventionEvaluator
-from analysis.reports.verdicts import format_headline
+from analysis.families.verdicts import format_headline
+from analysis.line_breaking.vocabulary import classify_tokens
+from analysis.stats.effects import InterventionEvaluator
 from analysis.tasks import WRAPPED
 from support import PYTHIA, ROOT, random_dictionary, read_prose, wait_for_plot
 
@@ -36,8 +36,9 @@ def pythia_run(tmp_path_factory):
         config | {"train": {"tokens": "700k", "batch_size": 512, "eval_tokens": 0, "device": "cpu"}, "buffer.reuse": 6},
         run_directory,
     )
-    feature_families.main(
-        [str(run_directory), "--tokens", "70k", "--only", "character_count", "line_width", "token_length"]
+    run_analysis(
+        "feature_families",
+        [str(run_directory), "--tokens", "70k", "--only", "character_count", "line_width", "token_length"],
     )
     return run_directory
 
@@ -66,7 +67,7 @@ def test_families_command_finds_causal_count_and_width_features(pythia_run):
             for member in members
         )
     features = dictlearn.Features(pythia_run / "dictionaries/wcc-256")
-    model, newline_ids = features.model, get_vocabulary(features.model).newline_ids
+    model, newline_ids = features.model, classify_tokens(features.model).newline_ids
     text = split_passages(model, None, None, features.spec.corpora, 9000).confirmation
     evaluator = InterventionEvaluator(model, list(generate_batches(model, WRAPPED, text, 9000)), WRAPPED.behaviour)
     # A width feature may also mark the newline itself. Zero is then no width at all, so patch in two real widths.
@@ -110,9 +111,10 @@ def test_find_families_respects_token_limit_and_reports_low_power(pythia_run):
 
 @pytest.mark.slow
 def test_geometry_command_overlays_family_on_manifold(pythia_run, tmp_path, visit, monkeypatch):
-    monkeypatch.setattr("analysis.manifolds.interventions.TARGETS", 2)  # only the first and last target are asserted
-    geometry.main(
-        ["--model", PYTHIA, "--run", str(pythia_run), "--layers", "0", "1", "--tokens", "24k", "--out", str(tmp_path)]
+    monkeypatch.setattr("analysis.geometry.interventions.TARGETS", 2)  # only the first and last target are asserted
+    run_analysis(
+        "geometry",
+        ["--model", PYTHIA, "--run", str(pythia_run), "--layers", "0", "1", "--tokens", "24k", "--out", str(tmp_path)],
     )
     count, width = (read_results(tmp_path, "geometry")[name] for name in ("character_count", "line_width"))
     assert count["r2"]["1"] > 0.55 > count["r2"]["0"] and abs(count["shuffled"]["1"]) < 0.2
@@ -128,14 +130,14 @@ def test_geometry_command_overlays_family_on_manifold(pythia_run, tmp_path, visi
 
 
 def test_mechanisms_command_renders_report(tiny_directory, tmp_path, visit):
-    mechanisms.main(["--model", str(tiny_directory), "--tokens", "24k", "--out", str(tmp_path / "m")])
+    run_analysis("mechanisms", ["--model", str(tiny_directory), "--tokens", "24k", "--out", str(tmp_path / "m")])
     results = read_results(tmp_path / "m", "mechanisms")
     assert max(results["errors"].values()) < 1e-4 and len(results["illusions"]["probability"]) == 180
     assert visit(tmp_path / "m" / "report.html").locator("figure").count() > 10
 
 
 def test_families_command_finds_no_line_end_features_in_untrained_model(tiny_run, tmp_path):
-    feature_families.main([str(tiny_run), "--tokens", "80k", "--out", str(tmp_path)])
+    run_analysis("feature_families", [str(tiny_run), "--tokens", "80k", "--out", str(tmp_path)])
     for by_family in read_results(tmp_path, "families")["dictionaries"].values():
         assert [
             by_family[family]
@@ -150,7 +152,7 @@ def test_families_command_supports_every_dictionary_kind(tiny, tmp_path, kind):
         **vars(dictionary.spec) | {"models": dictionary.spec.models * (1 + (kind == "diff"))}
     )
     dictionary.save(tmp_path / "d")
-    feature_families.main([str(tmp_path / "d"), "--tokens", "3k", "--only", "boundary"])
+    run_analysis("feature_families", [str(tmp_path / "d"), "--tokens", "3k", "--only", "boundary"])
     near_misses = read_results(tmp_path / "d" / "families", "families")["nearest"]["d"]["boundary"]
     assert len(near_misses) == 3 and all(
         candidate["layer"] in dictionary.spec.feature_layers for candidate in near_misses
@@ -167,8 +169,9 @@ def test_commands_accept_custom_family_and_escape_html(tiny_run, tiny_directory,
         "\n\n".join(paragraph.replace(" the ", f" {HTML_INJECTION} ") for paragraph in read_prose())
     )
     common_flags = ["--families", str(families_path), "--text", str(text_path), "--tokens", "20k"]
-    feature_families.main(
-        [str(tiny_run), *common_flags, "--only", "indentation", "character_count", "--out", str(tmp_path / "f")]
+    run_analysis(
+        "feature_families",
+        [str(tiny_run), *common_flags, "--only", "indentation", "character_count", "--out", str(tmp_path / "f")],
     )
     assert read_results(tmp_path / "f", "families")["families"]["indentation"]["tokens"] > 50
     page = visit(tmp_path / "f" / "report.html")
@@ -178,7 +181,10 @@ def test_commands_accept_custom_family_and_escape_html(tiny_run, tiny_directory,
         and "<i>.txt" in page.inner_text("main")
         and not page.locator("main img, main b, main i").count()
     )
-    geometry.main(["--run", str(tiny_run), "--model", str(tiny_directory), *common_flags, "--out", str(tmp_path / "g")])
+    run_analysis(
+        "geometry",
+        ["--run", str(tiny_run), "--model", str(tiny_directory), *common_flags, "--out", str(tmp_path / "g")],
+    )
     assert set(read_results(tmp_path / "g", "geometry")["indentation"]["r2"]) == {"0", "1", "2"}
 
 
@@ -208,7 +214,7 @@ def test_sensitivity_command_covers_concept_and_reports_model_labelled(
     dictionary.w_enc[0, 0], dictionary.b_enc[0, 0], dictionary.threshold[0, 0] = x / x.square().sum(), 0, 0.7
     dictionary.save(tmp_path / "d")
     flags = ["--concept", "Congress", "--rater", str(tiny_directory), "--tokens", "15k", "--out", str(tmp_path)]
-    sensitivity.main([str(tmp_path / "d"), *flags])
+    run_analysis("sensitivity", [str(tmp_path / "d"), *flags])
     results = read_results(tmp_path, "sensitivity")
     cover = results["covers"]["d"]
     assert results["labels"] == "model-labelled" and results["features"]["d"][0] == "0/0"

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import analysis
-from analysis import feature_families
-from analysis.reports.verdicts import format_headline
+from analysis.commands import run_analysis
+from analysis.families.verdicts import format_headline
 from dictlearn import Features, LanguageModel
 from dictlearn.text.corpus import open_corpus
 from dictlearn.toolkit import DEFAULT_WRAP_WIDTHS, wrap_text
@@ -60,7 +60,7 @@ def test_python_api_matches_command_output(tmp_path):
         str(DATA_DIRECTORY / "control/model-made-for-the-purpose"),
     )
     flags = ["--model", model, "--text", str(text), "--tokens", "40k", "--only", "line_width"]
-    feature_families.main([dictionary, *flags, "--out", str(tmp_path / "out")])
+    run_analysis("feature_families", [dictionary, *flags, "--out", str(tmp_path / "out")])
     saved_members = json.loads((tmp_path / "out/families.json").read_text())["dictionaries"]["wcc-64"]["line_width"]
     features = Features(dictionary, model)
     study = analysis.find_families(features, text=text, tokens=40_000, only=["line_width"], causal_tokens=300)

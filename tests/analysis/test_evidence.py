@@ -6,11 +6,12 @@ import torch
 
 from analysis.data.columns import FeatureColumns
 from analysis.data.labelling import generate_batches, get_token_ids, pad_label
-from analysis.data.tasks import NEXT_WORD_SLOPE
-from analysis.data.vocabulary import get_vocabulary
-from analysis.families.causal import LogitGradients, sample_frequency_matched_controls
-from analysis.intervention_metrics import InterventionEvaluator, estimate_metric
-from analysis.manifolds.overlay import compute_weighted_r2
+from analysis.families.causal import sample_frequency_matched_controls
+from analysis.geometry.overlay import compute_weighted_r2
+from analysis.line_breaking.logit_gradients import LogitGradients
+from analysis.line_breaking.task import NEXT_WORD_SLOPE
+from analysis.line_breaking.vocabulary import classify_tokens
+from analysis.stats.effects import InterventionEvaluator, estimate_metric
 from analysis.stats.intervals import Estimate
 from analysis.tasks import WRAPPED
 from dictlearn import Features
@@ -44,7 +45,7 @@ def test_controls_are_empty_if_one_layer_has_too_few_non_members():
 def test_logit_gradients_match_finite_differences(tiny, kind):
     features = Features(random_dictionary(kind, width=32, model=tiny), tiny)
     (batch,) = generate_batches(tiny, WRAPPED, make_passages()[3:], 1)
-    near_end, vocab = pad_label(batch, "will_not_fit").isfinite(), get_vocabulary(tiny)
+    near_end, vocab = pad_label(batch, "will_not_fit").isfinite(), classify_tokens(tiny)
     weights = tiny.run_with_cache(get_token_ids(batch), logits_at=near_end).logits[:, vocab.word_ids].softmax(1).mean(0)
 
     def measure_logits(amount):
@@ -53,9 +54,7 @@ def test_logit_gradients_match_finite_differences(tiny, kind):
         slope = np.polyfit(vocab.lengths[vocab.word_ids], logits[:, vocab.word_ids].mean(0), 1, w=weights.sqrt())[0]
         return np.array([vocab.compute_newline_log_odds(logits).mean(), slope])
 
-    predicted = LogitGradients(features.collection, FeatureColumns({"d": features.dictionary}), batch).get_logit_effect(
-        5, False
-    )
+    predicted = [*LogitGradients(features.collection, batch).compute_effects("overflow", 5).values()]
     assert predicted == pytest.approx((measure_logits(0.01) - measure_logits(-0.01)) / 0.02, rel=0.02, abs=1e-4)
 
 

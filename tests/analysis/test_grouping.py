@@ -6,12 +6,12 @@ import torch
 from scipy import sparse
 
 import analysis
-from analysis import chains
-from analysis.grouping import study
-from analysis.grouping.candidates import build_correlation_graph
-from analysis.grouping.groups import Group, Split
-from analysis.grouping.search import find_groups
-from analysis.grouping.shapes import Score, fit_shape
+from analysis.commands import run_analysis
+from analysis.manifolds import study
+from analysis.manifolds.candidates import build_correlation_graph
+from analysis.manifolds.groups import Group, Split
+from analysis.manifolds.search import find_groups
+from analysis.manifolds.shapes import Score, fit_shape
 from benchmarks.planted_manifolds import plant_tiles
 from dictlearn import Features, UserError
 from support import random_dictionary, read_prose, wait_for_plot
@@ -184,8 +184,11 @@ def test_find_manifolds_rejects_bad_arguments(tiny_run, tmp_path):
 
 def test_chains_command_shows_each_manifold_with_examples(tiny_run, fixed_groups, tmp_path, visit):
     (tmp_path / "text.txt").write_text("\n".join(read_prose())[:9000].replace(" the ", f" {HTML_INJECTION} "))
-    chains.main([str(tiny_run), "--text", str(tmp_path / "text.txt"), "--tokens", "3k", "--out", str(tmp_path / "out")])
-    results = json.loads((tmp_path / "out" / "chains.json").read_text())["wcc-64"]
+    run_analysis(
+        "manifolds",
+        [str(tiny_run), "--text", str(tmp_path / "text.txt"), "--tokens", "3k", "--out", str(tmp_path / "out")],
+    )
+    results = json.loads((tmp_path / "out" / "manifolds.json").read_text())["wcc-64"]
     assert [result["shape"] for result in results] == ["open curve", "loop", "sphere"]
     page = visit(tmp_path / "out" / "report.html")
     assert page.locator("main p").first.inner_text().startswith("wcc-64 has 1 open curve, 1 loop, 1 sphere.")

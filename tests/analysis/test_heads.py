@@ -6,12 +6,13 @@ import torch
 
 from analysis.data.activation_store import ActivationStore
 from analysis.data.labelling import generate_batches
-from analysis.heads import illusions
-from analysis.heads.circuits import compute_alignment, measure_tiling, measure_twists
-from analysis.heads.pivots import build_pivot_tables, compute_circuit_errors, rank_keys
-from analysis.heads.ranking import BOUNDARY_TERMS, COUNTING_TERMS, ablate_heads, build_contrasts, compute_label_variance
-from analysis.intervention_metrics import InterventionEvaluator
-from analysis.reports.heads import _format_verdict
+from analysis.heads.ranking import ablate_heads, build_contrasts, compute_label_variance
+from analysis.heads.report import _format_verdict
+from analysis.line_breaking import illusions
+from analysis.line_breaking.head_circuits import compute_alignment, measure_tiling, measure_twists
+from analysis.line_breaking.heads import BOUNDARY_TERMS, COUNTING_TERMS
+from analysis.line_breaking.pivots import build_pivot_tables, compute_circuit_errors, rank_keys
+from analysis.stats.effects import InterventionEvaluator
 from analysis.tasks import WRAPPED
 from dictlearn import LanguageModel, UserError
 from dictlearn.model.attention import AttentionDecomposition, Head, verify_decomposition

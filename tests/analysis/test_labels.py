@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
-from analysis.data.code import SOURCE_CODE
 from analysis.data.labelling import label_text
 from analysis.data.splits import split_passages
-from analysis.data.tasks import TABLES, WRAPPED, Tokens, compute_common_labels
+from analysis.data.tasks import Tokens, compute_common_labels
+from analysis.line_breaking.source_code import SOURCE_CODE
+from analysis.line_breaking.tables import TABLES
+from analysis.line_breaking.task import WRAPPED
 from dictlearn.config.schema import DataConfig
 from dictlearn.text.corpus import is_held_out, open_corpus
 from dictlearn.text.passages import wrap_text

@@ -8,13 +8,13 @@ import torch
 
 from analysis.data.activation_store import ActivationStore
 from analysis.data.labelling import generate_batches
-from analysis.data.variables import CHARACTER_COUNT
-from analysis.data.vocabulary import get_vocabulary
-from analysis.intervention_metrics import InterventionEvaluator
-from analysis.manifolds.break_decision import compute_joint_geometry, probe_break_signal
-from analysis.manifolds.interventions import ablate_subspace, patch_means, sample_random_subspace
-from analysis.manifolds.shapes import fit_manifold
-from analysis.manifolds.toy_models import build_low_rank_circle, compute_ring_distances, simulate_particles
+from analysis.geometry.interventions import ablate_subspace, patch_means, sample_random_subspace
+from analysis.geometry.shapes import fit_manifold
+from analysis.line_breaking.break_decision import compute_joint_geometry, probe_break_signal
+from analysis.line_breaking.task import CHARACTER_COUNT
+from analysis.line_breaking.toy_models import build_low_rank_circle, compute_ring_distances, simulate_particles
+from analysis.line_breaking.vocabulary import classify_tokens
+from analysis.stats.effects import InterventionEvaluator
 from analysis.stats.means import compute_label_means, compute_split_half_means
 from analysis.stats.probes import compute_auc, fit_logistic, fit_ridge
 from analysis.stats.similarity import compute_cosines, measure_ringing
@@ -113,7 +113,7 @@ def test_interventions_on_newline_direction_change_predictions(tiny):
         HookPoint(2),
         ActivationStore(tiny, generate_batches(tiny, WRAPPED, make_passages(), 3000), [HookPoint(2)], ""),
     )
-    direction = tiny.module.get_output_embeddings().weight[get_vocabulary(tiny).newline_ids[0]].detach().numpy()
+    direction = tiny.module.get_output_embeddings().weight[classify_tokens(tiny).newline_ids[0]].detach().numpy()
     values = np.arange(1.0, 61)
     means = 0.2 * values[:, None] * direction + 1e-4 * np.random.default_rng(0).standard_normal((60, 32))
     patched = patch_means(tiny, site, CHARACTER_COUNT._replace(rank=1), split, values, means)

@@ -8,25 +8,25 @@ from analysis.data.chunks import ChunkSpool, FeatureChunk
 from analysis.data.encoding import build_label_chunks
 from analysis.data.labelling import generate_batches
 from analysis.data.splits import Passage, split_passages
-from analysis.data.variables import NEXT_WORD_LENGTH
 from analysis.families.covering import find_covering_sets
-from analysis.families.definitions import FAMILIES
 from analysis.families.description import collect_examples_and_correlations, summarise_members
-from analysis.families.edge_shift import measure_edge_shifts
-from analysis.families.membership import LogitEffect, apply_exclusions, search_family
-from analysis.families.power import estimate_required_tokens, measure_model_baseline, measure_planted_recall
+from analysis.families.membership import apply_exclusions, search_family
+from analysis.families.power import estimate_required_tokens, measure_planted_recall
 from analysis.families.splitting import FeatureMatcher
+from analysis.line_breaking.edge_shift import measure_edge_shifts
+from analysis.line_breaking.families import FAMILIES
+from analysis.line_breaking.task import NEXT_WORD_LENGTH
 from analysis.tasks import TABLES, WRAPPED, where
 from dictlearn.config.schema import DataConfig
 from dictlearn.text.corpus import open_corpus
 from dictlearn.text.provenance import TrainingCorpusInfo
-from support import read_prose
+from support import make_effects, read_prose
 
 FAMILY_BY_NAME = {family.name: family for family in FAMILIES}
 
 
-def get_logit_effect(column):
-    return LogitEffect(newline=1, length=0)
+def get_logit_effect(label, column):
+    return make_effects(1, 0)
 
 
 def eval_rbf(values, centre, width):
@@ -143,7 +143,10 @@ def find_members(splits, planted, decoys, seed):
     spools, families = plant_features(splits, features, seed), [FAMILY_BY_NAME[name] for name in planted]
     searches = {
         family.name: search_family(
-            family, spools, [range(len(features))], lambda column: LogitEffect(-1 if column in suppressors else 1, 0)
+            family,
+            spools,
+            [range(len(features))],
+            lambda label, column: make_effects(-1 if column in suppressors else 1, 0),
         )
         for family in families
     }
@@ -239,7 +242,9 @@ def test_edge_shifts_match_theory_for_step_ramp_and_gain(label_batches):
 def test_search_rejects_break_predictor_that_copies_earlier_breaks(pythia):
     sentences = [text[:120].rsplit(" ", 1)[0] for text in read_prose()]
     repeated = [Passage(" ".join([text] * 8), index % 30) for index, text in enumerate(sentences)]
-    halves = [build_label_chunks(generate_batches(pythia, WRAPPED, repeated[half::2], 40_000)) for half in (0, 1, 1)]
+    halves = [
+        build_label_chunks(WRAPPED, generate_batches(pythia, WRAPPED, repeated[half::2], 40_000)) for half in (0, 1, 1)
+    ]
     splits = [[(chunk.labels, chunk.document, chunk.pieces) for chunk in half] for half in halves]
     features = [
         lambda y, *_: to_float(np.isfinite(y["overflow"]) & np.isnan(y["new_overflow"])),
@@ -257,7 +262,10 @@ def test_long_word_suppressor_requires_negative_length_logit(label_batches):
     )
     slopes = [-0.1, -0.001, 0.1, -0.1]
     result = search_family(
-        FAMILY_BY_NAME["long_word_suppressor"], spools, [range(4)], lambda column: LogitEffect(0, slopes[column])
+        FAMILY_BY_NAME["long_word_suppressor"],
+        spools,
+        [range(4)],
+        lambda label, column: make_effects(0, slopes[column]),
     )
     assert [candidate.column for candidate in result.candidates if not candidate.failure] == [0]
 
@@ -267,7 +275,8 @@ def test_tokens_needed_restores_planted_recall(pythia, label_batches):
 
     def make_spools(task, token_count):
         return [
-            ChunkSpool(build_label_chunks(generate_batches(pythia, task, half, token_count / 2))) for half in splits[:2]
+            ChunkSpool(build_label_chunks(task, generate_batches(pythia, task, half, token_count / 2)))
+            for half in splits[:2]
         ]
 
     assert measure_planted_recall(family, make_spools(WRAPPED, 6000), 6000) < 0.5
@@ -282,8 +291,7 @@ def test_model_baseline_passes_only_if_it_uses_word_length(label_batches, uses_w
         probability = special.expit(length - chunk.labels["characters_remaining"])
         return chunk._replace(labels=chunk.labels | {"newline_probability": probability + 0 * chunk.labels["overflow"]})
 
-    baseline = measure_model_baseline(
-        FAMILY_BY_NAME["break_predictor"],
+    baseline = FAMILY_BY_NAME["break_predictor"].measure_baseline(
         [*map(add_probability, plant_features(label_batches[WRAPPED], DECOYS[:1])[1])],
     )
     assert (

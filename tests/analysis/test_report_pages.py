@@ -6,22 +6,24 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from analysis import feature_families
-from analysis.circuits.study import Comparison, DiscoveryResult
+from analysis.commands import run_analysis
 from analysis.data.chunks import FeatureChunk
 from analysis.data.columns import FeatureColumns
 from analysis.data.variables import Axis
+from analysis.families import concept_report as sensitivity
 from analysis.families.concepts import SensitivityResult
 from analysis.families.covering import CoveringSet
-from analysis.families.definitions import FAMILIES, Family
+from analysis.families.definitions import Family
 from analysis.families.findings import Study
-from analysis.families.membership import LogitEffect, search_family
+from analysis.families.membership import search_family
 from analysis.families.splitting import FeatureMatcher
 from analysis.families.study import _build_findings
-from analysis.reports import discovery, sensitivity
+from analysis.line_breaking import discovery_report as discovery
+from analysis.line_breaking.discovery import Comparison, DiscoveryResult
+from analysis.line_breaking.families import CATALOG, FAMILIES
 from analysis.stats.intervals import Estimate
 from analysis.tasks import WRAPPED
-from support import random_dictionary, wait_for_plot
+from support import make_effects, random_dictionary, wait_for_plot
 
 DEPTH = Family(
     "depth", "tuned to the depth", WRAPPED, Axis.from_names("depth", [f"<d{i}>" for i in range(12)], "ordered")
@@ -57,10 +59,10 @@ def plant_chunk(seed):
 def plant_study(families):
     """Search two dictionaries of planted activations for `families`."""
     columns = FeatureColumns({"small": random_dictionary(features=2), "large": random_dictionary(features=4)})
-    study = Study("planted", "text", "other text", columns, {"wcc": ["small", "large"]})
+    study = Study("planted", "text", "other text", columns, {"wcc": ["small", "large"]}, CATALOG)
     splits = [[plant_chunk(seed)] for seed in range(3)]
     for family in families:
-        result = search_family(family, splits, [*columns.ranges.values()], lambda _: LogitEffect(1, 0))
+        result = search_family(family, splits, [*columns.ranges.values()], lambda label, column: make_effects(1, 0))
         findings = study.findings[family.name] = _build_findings(family, result, columns)
         acts = splits[1][0].acts[:, [candidate.column for candidate in findings.candidates]]
         correlation = np.corrcoef(acts.toarray().T)
@@ -74,8 +76,8 @@ def write_report(tmp_path, monkeypatch):
     """A function that runs the command on planted families, and returns the contents of families.json."""
 
     def run_command(*families):
-        monkeypatch.setattr("analysis.studies.find_families", lambda *_, **__: plant_study(families))
-        feature_families.main([str(tmp_path), "--out", str(tmp_path)])
+        monkeypatch.setattr("analysis.outputs.find_families", lambda *_, **__: plant_study(families))
+        run_analysis("feature_families", [str(tmp_path), "--out", str(tmp_path)])
         return json.loads((tmp_path / "families.json").read_text())
 
     return run_command

@@ -13,18 +13,18 @@ from analysis.data.chunks import FeatureChunk
 from analysis.families.definitions import Axis, Family
 from analysis.families.description import collect_examples_and_correlations, summarise_members
 from analysis.families.findings import FamilyResult
-from analysis.families.membership import LogitEffect, search_family
+from analysis.families.member_report import _build_curve, sort_for_display
+from analysis.families.membership import search_family
 from analysis.families.power import measure_planted_recall
+from analysis.families.report import build_report
+from analysis.families.serialization import serialize_study
 from analysis.families.study import resolve_token_control
-from analysis.reports.families import build_report
-from analysis.reports.families_json import serialize_study
-from analysis.reports.family_members import _build_curve, sort_for_display
-from analysis.reports.verdicts import classify_verdict, format_causal_verdict, format_coverage, format_overview
+from analysis.families.verdicts import classify_verdict, format_causal_verdict, format_coverage, format_overview
 from analysis.stats.coding import Coding
 from analysis.tasks import WRAPPED, Behaviour, Task
 from dictlearn import Features, UserError
 from dictlearn.features.labels import FamilyMembership
-from support import random_dictionary, read_prose, write_rows
+from support import make_effects, random_dictionary, read_prose, write_rows
 
 LETTERS = np.array(list("abcdefghijklmnop"))  # More than 12 values, so that curves are smoothed.
 FIELDS = ["opab", "f", "hij", "dl"]  # The first wraps around the cycle, and the last is not contiguous.
@@ -50,7 +50,7 @@ def make_splits(names, seed, transfer_fields=FIELDS, is_token_random=False):
 def search_letters(kind, names, splits):
     family = Family("letter", "", WRAPPED, Axis.from_names("letter", names, kind))
     family = resolve_token_control(family, splits[0])
-    candidates = search_family(family, splits, [range(8)], lambda _: LogitEffect(0, 0)).candidates
+    candidates = search_family(family, splits, [range(8)], lambda label, column: make_effects(0, 0)).candidates
     collect_examples_and_correlations(family, candidates, splits[1])
     indices = [index for index, candidate in enumerate(candidates) if not candidate.failure]
     findings = FamilyResult(family, 1600, candidates, {"d": indices}, {"d": []})

@@ -6,12 +6,13 @@ import re
 import pytest
 
 import dictlearn
-from analysis.families.definitions import FAMILIES
-from analysis.reports.families_json import infer_scope
+from analysis.data.tasks import Scope, Task
+from analysis.data.variables import Axis
+from analysis.families.definitions import Family
+from analysis.line_breaking.families import FAMILIES
 from dictlearn.attribution.neuronpedia import serialize_graph
 from dictlearn.features.labels import FamilyMembership
-from dictlearn.features.scopes import BUILT_IN_SCOPES, parse_scope
-from support import random_dictionary
+from support import get_scope, random_dictionary
 
 PROSE, CODE = "one | two\nthree four\nfive", "def f(x):\n    return x"
 TABLE = "| a | b |\n| --- | --- |\n| c | d |"
@@ -23,11 +24,15 @@ def split_tokens(text):
 
 def select_tokens(scope, text):
     pieces = split_tokens(text)
-    return [piece for end, piece in enumerate(pieces, 1) if scope.includes(piece, "".join(pieces[:end]))]
+    return [
+        piece
+        for end, piece in enumerate(pieces, 1)
+        if FamilyMembership("", (0, 1), scope=scope).applies_at(piece, "".join(pieces[:end]))
+    ]
 
 
 def test_every_built_in_family_has_a_scope():
-    assert all(BUILT_IN_SCOPES[family.name] == BUILT_IN_SCOPES[family.axis.label] for family in FAMILIES)
+    assert all(family.scope for family in FAMILIES)
 
 
 @pytest.mark.parametrize(
@@ -45,30 +50,19 @@ def test_every_built_in_family_has_a_scope():
     ],
 )
 def test_built_in_scope_selects_tokens(family, text, expected):
-    assert select_tokens(BUILT_IN_SCOPES[family], text) == expected
+    assert select_tokens(get_scope(family), text) == expected
 
 
-@pytest.mark.parametrize(
-    ("examples", "names", "text", "expected"),
-    [
-        (["in March", "and May"], ["March", "April", "May"], "Mayor in April", [" April"]),
-        (["the dog", "it ran"], ["noun", "verb"], "cats sleep", ["cats", " sleep"]),
-        (["in 1990", "by 2004"], [], "in 1066 he", [" 1066"]),
-        (["a, b,", "c;"], [], "x, y; z.", [",", ";"]),
-        (["a\n  b", "c\n    d"], [], "x y\n  z", [" z"]),
-        (["a\n  b", "c\n    d"], [], "x y\nz", []),
-    ],
-)
-def test_custom_scope_is_inferred_from_examples(examples, names, text, expected):
-    scope = parse_scope({"scope": infer_scope([*map(split_tokens, examples)], names), "variable": {"names": names}})
-    assert select_tokens(scope, text) == expected
-
-
-def test_family_without_a_saved_scope_applies_at_its_names_or_nowhere():
-    assert select_tokens(parse_scope({"variable": {"label": "month", "names": ["May"]}}), "Mayor in May") == [" May"]
+def test_custom_variable_applies_as_declared_or_at_its_names_or_nowhere():
+    task = Task("custom", None, None, scopes={"depth": Scope(r"\S", r"\n  ")})
+    axes = Axis("depth", range(3)), Axis.from_names("month", ["May", "June"]), Axis("other", range(3))
+    depth, month, other = (Family("name", "", task, axis).scope for axis in axes)
+    assert select_tokens(depth._asdict(), "x y\n  z") == [" z"]
+    assert select_tokens(month._asdict(), "Mayor in May") == [" May"]
+    assert other is None and not select_tokens(other, "a b")
     assert dict([FamilyMembership("boundary", (0, 9), "0 to 9")]) == {"boundary": (0, 9)}
-    unknown = FamilyMembership("indentation", (0, 1), scope=parse_scope({"variable": {"label": "depth", "names": []}}))
-    assert not unknown.applies_at(" b", "a\n  b")
+    with pytest.raises(dictlearn.UserError, match=r"scope of 'depth' has the invalid pattern '\('"):
+        Task("custom", None, None, scopes={"depth": Scope("(")})
 
 
 def test_graph_names_each_node_by_the_family_at_its_token(tiny, tmp_path):
@@ -83,6 +77,7 @@ def test_graph_names_each_node_by_the_family_at_its_token(tiny, tmp_path):
         for family, effect in [("table_row", 0.9), ("line_width", 0.5), ("boundary", 0.2)]
     }
     search = {"fingerprints": {"d": dictionary.compute_fingerprint()}, "text": "", "dictionaries": {"d": members}}
+    search["families"] = {family: {"scope": get_scope(family)} for family in members}
     (tmp_path / "families").mkdir()
     (tmp_path / "families/families.json").write_text(json.dumps(search))
     features = dictlearn.Features(tmp_path, tiny)

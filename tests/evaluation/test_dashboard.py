@@ -8,7 +8,7 @@ import dictlearn
 from dictlearn.cli import main
 from dictlearn.dashboard.site import write_dashboard
 from dictlearn.features.labels import FamilyMembership, ManualLabel
-from support import read_prose, write_rows
+from support import get_scope, read_prose, write_rows
 
 HTML_INJECTION = '</script><img src=x onerror="alert(1)"> <b>bold</b> &amp; <!--\nzebra'
 
@@ -101,7 +101,10 @@ def test_feature_shows_each_family_with_its_tokens(site, visit, tmp_path):
     records = site[1]
     row = next(row for row in records.table().itertuples() if "\n" in row.fires_on)
     feature = dictlearn.Feature(row.layer, row.feature)
-    families = [FamilyMembership("table_row", (1, 2)), FamilyMembership("line_width", (100, 150))]
+    families = [
+        FamilyMembership(name, field, scope=get_scope(name))
+        for name, field in [("table_row", (1, 2)), ("line_width", (100, 150))]
+    ]
     write_dashboard(tmp_path, "name", records, {feature: [*families, ManualLabel("my label")]})
     names = ["line width 100 to 150, on newline tokens", "table row 1 to 2, on a table's separators"]
     page = visit(tmp_path / "index.html", "#?kind=labelled")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dictlearn
-from analysis import feature_families
+from analysis.commands import run_analysis
 from dictlearn import Features
 from dictlearn.cli import main
 from support import (
@@ -55,7 +55,7 @@ def test_result_files_are_keyed_by_weights(settings, run):
     assert json.loads((run / "labels/wcc-50.json").read_text())["dictionary"] == second[1].dictionary
 
 
-def test_family_searches_are_found_and_merged(tmp_path):
+def test_family_searches_are_found_after_a_search_for_another_family(tmp_path):
     control = ROOT / "tests/data/control"
     directory = shutil.copytree(control / "wcc-64", tmp_path / "run/dictionaries/wcc-64")
     for name in "config.yaml", "metrics.jsonl":
@@ -63,10 +63,9 @@ def test_family_searches_are_found_and_merged(tmp_path):
     model = str(control / "model-made-for-the-purpose")
     flags = ["--model", model, "--text", str(write_rows(tmp_path / "text.jsonl", generate_control_texts(60, 150)))]
     for family in "line_width", "token_length":
-        feature_families.main([str(directory), *flags, "--tokens", "30k", "--only", family])
+        run_analysis("feature_families", [str(directory), *flags, "--tokens", "30k", "--only", family])
     saved = json.loads((directory / "families/families.json").read_text())
-    assert saved["families"].keys() == saved["dictionaries"]["wcc-64"].keys() == {"line_width", "token_length"}
-    assert (directory / "families/families-1.html").exists()
+    assert saved["families"].keys() == {"token_length"} and len([*directory.glob("families/family-*.json")]) == 2
     memberships = Features(directory, model).families.values()
     assert "line_width" in {membership.family for entries in memberships for membership in entries}
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import dictlearn
-from analysis import feature_families
+from analysis.commands import run_analysis
 from support import start_python, tiny_model, tiny_tokenizer, wait_for_exit
 
 ARCHITECTURES = {"gemma-2-2b": ("gemma2", 26), "qwen3-4b": ("qwen3", 36), "pythia-410m": ("gpt_neox", 24)}
@@ -34,6 +34,6 @@ def test_large_configs_train_under_torchrun_and_give_a_family_report(settings, t
         run = tmp_path / f"{name}-run"
         assert dictlearn.load(run).spec.group_count == layer_count
         assert json.loads((run / "summary.json").read_text())["wcc-64"]["fvu"] < 1
-        feature_families.main([str(run), "--tokens", "3k"])
+        run_analysis("feature_families", [str(run), "--tokens", "3k"])
         assert "character_count" in json.loads((run / "families/families.json").read_text())["families"]
         assert (run / "families/report.html").exists()

@@ -1,1 +1,0 @@
-"""Analysis of line breaking with attribution graphs."""

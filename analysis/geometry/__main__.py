@@ -1,0 +1,6 @@
+"""`python -m analysis.geometry`."""
+
+from ..commands import run_module
+
+if __name__ == "__main__":
+    run_module("geometry")

@@ -1,1 +1,0 @@
-"""Manifolds found without labels, as groups of features."""

@@ -1,0 +1,6 @@
+"""`python -m analysis.manifolds`."""
+
+from ..commands import run_module
+
+if __name__ == "__main__":
+    run_module("manifolds")
