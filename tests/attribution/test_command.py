@@ -13,7 +13,7 @@ import dictlearn
 from dictlearn.attribution.neuronpedia import format_model_id, serialize_graph
 from dictlearn.cli import main
 from dictlearn.interop.conversion import export_dictionary
-from support import random_dictionary, run_peer_script
+from support import get_scope, random_dictionary, run_peer_script
 
 PROMPT = "the value </script><img src=x onerror=alert(1)> of\nthe"
 
@@ -89,6 +89,7 @@ def graph_output(tiny_run, tmp_path_factory):
                 "fingerprints": {"d": dictionary.compute_fingerprint()},
                 "text": "",
                 "dictionaries": {"d": {"boundary": [member]}},
+                "families": {"boundary": {"scope": get_scope("boundary")}},
             }
         )
     )
