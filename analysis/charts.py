@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .stats.intervals import Estimate
+from dictlearn.stats.intervals import Estimate
 
 
 def format_effect_row(title: str, effect: Mapping[str, Estimate]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from analysis.manifolds.embeddings import normalize_rows
+from analysis.stats.similarity import normalize_rows
 
 # (dimension, closed) of each kind of manifold. A "ring" is a circle with only 7 to 12 distinct points, like the months.
 MANIFOLDS = {"circle": (1, True), "ring": (1, True), "arc": (1, False), "sphere": (2, True)}

@@ -1,4 +1,4 @@
-"""The public building blocks of an analysis. The `analysis` package uses only these and the top-level names."""
+"""The public building blocks of an analysis, on which the `analysis` package is written."""
 
 from .attribution.graph import Graph
 from .attribution.nodes import Node, build_nodes

@@ -5,22 +5,23 @@ from tempfile import TemporaryFile
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from dictlearn import LanguageModel
 from dictlearn.cli import ProgressBar
 from dictlearn.toolkit import HookPoint
 
-from .behaviours import Behaviour, make_no_token_error
+from .behaviours import Behaviour
+from .chunks import FeatureChunk
 from .labelling import (
-    BATCH_SIZE,
     LabelledSequence,
     concatenate_labels,
     generate_batches,
     get_token_ids,
     mask_labels,
     pad_label,
-    select_tokens,
+    select_scored_batches,
 )
 from .splits import Splits
 from .tasks import Task
@@ -70,13 +71,14 @@ class ActivationStore:
         """Return the activations at `site`, [rows, width]."""
         return torch.from_numpy(np.asarray(self._acts[site][rows]))
 
+    def to_chunk(self, rows: np.ndarray | slice = slice(None)) -> FeatureChunk:
+        """Return the labels of `rows` as a chunk with no features."""
+        labels, document = {name: values[rows] for name, values in self.labels.items()}, self.document[rows]
+        return FeatureChunk(labels, sparse.csr_array((len(document), 0)), document, np.empty(len(document)))
+
     def select_intervention_batches(self, behaviour: Behaviour) -> list[list[LabelledSequence]]:
         """Return batches of the first documents in which `behaviour` scores a token, up to INTERVENTION_TOKENS."""
-        documents = [document for document in self.documents if select_tokens(document, behaviour.select).any()]
-        if not documents:
-            raise make_no_token_error(behaviour)
-        count = np.searchsorted(np.cumsum([*map(len, get_token_ids(documents))]), INTERVENTION_TOKENS, "right")
-        return [documents[:count][start : start + BATCH_SIZE] for start in range(0, count, BATCH_SIZE)]
+        return select_scored_batches(self.batches, behaviour, INTERVENTION_TOKENS)
 
     def shuffle_label(self, label: str, rows: np.ndarray) -> np.ndarray:
         """Return the values of `label` at `rows` with whole documents permuted, as a control."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
 
-from .behaviours import Labels, TokenSelector
+from .behaviours import Behaviour, Labels, TokenSelector
 from .splits import CONTEXT_LENGTH, Passage
 from .tasks import Task, Tokens, compute_common_labels, where
 
@@ -50,15 +50,17 @@ def label_text(
 def generate_batches(
     model: LanguageModel, task: Task, passages: Sequence[Passage], max_tokens: float, seed: int = 0
 ) -> Iterator[list[LabelledSequence]]:
-    """Yield batches of labelled passages, deterministically for the same arguments.
-
-    The total is at most `max_tokens` tokens, except that the first passage is always included.
-    """
+    """Return batches of labelled passages, deterministically for the same arguments. See `batch_passages`."""
     rng = np.random.default_rng([seed, len(passages)])
     formatted = ((*task.write(text, rng), source) for _ in range(MAX_REPEATS) for text, source in passages)
     labelled = (label_text(model, task, text, dict(facts), source) for text, facts, source in formatted if text)
+    return batch_passages(labelled, max_tokens)
+
+
+def batch_passages(passages: Iterable[LabelledSequence], max_tokens: float) -> Iterator[list[LabelledSequence]]:
+    """Yield batches of at most `max_tokens` tokens in total, except that the first passage is always included."""
     batch: list[LabelledSequence] = []
-    for index, document in enumerate(labelled):
+    for index, document in enumerate(passages):
         max_tokens -= len(document.tokens.ids)
         if max_tokens < 0 and index > 0:
             break
@@ -119,3 +121,17 @@ def gather_labels(batches: Sequence[Sequence[LabelledSequence]], masks: Sequence
 def mask_labels(labels: Labels, keep_mask: np.ndarray) -> Labels:
     """Return `labels` as float32, with NaN wherever `keep_mask` is false."""
     return {name: where(keep_mask, values).astype(np.float32) for name, values in labels.items()}
+
+
+def select_scored_passages(
+    batches: Iterable[list[LabelledSequence]], behaviour: Behaviour
+) -> Iterator[LabelledSequence]:
+    """Yield the passages in which `behaviour` selects at least one token."""
+    return (passage for batch in batches for passage in batch if select_tokens(passage, behaviour.select).any())
+
+
+def select_scored_batches(
+    batches: Iterable[list[LabelledSequence]], behaviour: Behaviour, token_count: float
+) -> list[list[LabelledSequence]]:
+    """Return batches of the first `token_count` tokens of the passages that `behaviour` scores."""
+    return [*batch_passages(select_scored_passages(batches, behaviour), token_count)]

@@ -56,12 +56,11 @@ def _read_documents(text: HeldOutText, token_count: int) -> list[list[str]]:
 def _interleave_passages(documents: Sequence[list[str]]) -> list[Passage]:
     """Take random passages from the documents round-robin, so that a short prefix covers the most documents."""
     rng = np.random.default_rng(0)
-    ranked = [
-        (rank, Passage(passages[index], source % MAX_SOURCES))
+    shuffled = [
+        [Passage(passages[index], source % MAX_SOURCES) for index in rng.permutation(len(passages))]
         for source, passages in enumerate(documents)
-        for rank, index in enumerate(rng.permutation(len(passages)))
     ]
-    return [passage for _, passage in sorted(ranked, key=lambda pair: pair[0])]
+    return [*HeldOutText.interleave(shuffled)]
 
 
 def split_passages(

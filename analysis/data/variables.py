@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
-from scipy import sparse
 
 from dictlearn import UserError
 
@@ -117,15 +116,3 @@ class Axis(NamedTuple):
 
 POSITION = Axis("position", range(0, 256, 8))
 TOKENS_IN_LINE = Axis("tokens_in_line", range(1, 41))
-
-
-def build_one_hot(
-    bins: np.ndarray, bin_count: int, rows: np.ndarray | None = None, row_count: int | None = None
-) -> sparse.csr_array:
-    """Return a [row_count, bin_count] matrix with a 1 at each (rows[i], bins[i]).
-
-    By default there is one row for each element of `bins`.
-    """
-    rows = np.arange(len(bins)) if rows is None else rows
-    shape = len(bins) if row_count is None else row_count, bin_count
-    return sparse.csr_array((np.ones(len(bins), np.float32), (rows, bins)), shape)

@@ -1,18 +1,17 @@
 """Causal evidence for a family from forward passes of the model: gradients, ablation and steering."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dictlearn import Features, LanguageModel
+from dictlearn import Features
+from dictlearn.features.columns import FeatureColumns
+from dictlearn.stats.intervals import Estimate
 
-from ..data.behaviours import Behaviour
 from ..data.chunks import FeatureChunk
-from ..data.columns import FeatureColumns
-from ..data.labelling import BATCH_SIZE, LabelledSequence, concatenate_labels, select_tokens
+from ..data.labelling import concatenate_labels
 from ..stats.effects import InterventionEffect, InterventionEvaluator
-from ..stats.intervals import Estimate
 from .definitions import Family
 from .membership import Candidate
 
@@ -33,27 +32,6 @@ class CausalEvidence(NamedTuple):
     confirmed: bool | None
     metric: str  # the name of that metric
     baseline: dict[str, Estimate]  # the unmodified model's value of each metric
-
-
-def select_scored_passages(
-    batches: Iterable[list[LabelledSequence]], behaviour: Behaviour
-) -> Iterator[LabelledSequence]:
-    """Yield the passages in which `behaviour` selects at least one token."""
-    return (passage for batch in batches for passage in batch if select_tokens(passage, behaviour.select).any())
-
-
-def build_evaluator(
-    model: LanguageModel, batches: Iterable[list[LabelledSequence]], behaviour: Behaviour, token_count: float
-) -> InterventionEvaluator:
-    """Build an evaluator on up to `token_count` tokens of the passages that `behaviour` scores, and at least one."""
-    passages: list[LabelledSequence] = []
-    for passage in select_scored_passages(batches, behaviour):
-        token_count -= len(passage.tokens.ids)
-        if token_count < 0 and passages:
-            break
-        passages.append(passage)
-    starts = range(0, len(passages), BATCH_SIZE)
-    return InterventionEvaluator(model, [passages[start : start + BATCH_SIZE] for start in starts], behaviour)
 
 
 def count_activations(chunks: Iterable[FeatureChunk], label: str, column_count: int) -> np.ndarray:

@@ -11,11 +11,11 @@ from scipy import sparse
 
 from dictlearn import LanguageModel, UserError
 from dictlearn.cli import ProgressBar
+from dictlearn.features.columns import FeatureColumns
+from dictlearn.stats.groups import build_indicators
 from dictlearn.toolkit import DictionaryGroup, Endpoint, chunk_text, encode_batch, estimate_tokens
 
-from ..data.columns import FeatureColumns
 from ..data.splits import Splits
-from ..data.variables import build_one_hot
 from .covering import CoveringSet, find_covering_sets
 
 RATING_PROMPT = (
@@ -94,7 +94,7 @@ def encode_passages(collection: DictionaryGroup, passages: Sequence[str]) -> spa
         sequences = collection.model.tokens.encode(passages[start : start + 16])
         encoded = encode_batch(collection.model, collection.dictionaries, [sequence.ids for sequence in sequences])
         passage_indices = np.repeat(np.arange(len(sequences)), encoded.lengths)
-        rows.append(build_one_hot(passage_indices, len(sequences)).T @ encoded.to_csr_matrix().sign())
+        rows.append(build_indicators(passage_indices, len(sequences)) @ encoded.to_csr_matrix().sign())
     return sparse.vstack(rows, "csr").sign()
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from dictlearn.stats.groups import build_indicators
+from dictlearn.stats.intervals import Jackknife, compute_ratio
+
 from ..data.chunks import FeatureChunk
 from ..data.splits import MAX_SOURCES
-from ..data.variables import build_one_hot
-from ..stats.intervals import Jackknife, compute_ratio
 from ..stats.regression import DesignMatrix
 from .definitions import Family
 from .tuning import TuningCurve
@@ -21,13 +22,13 @@ def _sum_chunk(family: Family, design: DesignMatrix, chunk: FeatureChunk) -> dic
     acts, bin_count, bins = chunk.acts, len(family.axis.edges), family.axis.assign_bins(chunk.labels)
     x_axis, y_axis = family.map_axes
     cell = y_axis.assign_bins(chunk.labels) * (len(x_axis.edges) + 1) + x_axis.assign_bins(chunk.labels)
-    to_cell = build_one_hot(cell, (len(y_axis.edges) + 1) * (len(x_axis.edges) + 1)).T
-    to_source_and_bin = build_one_hot(chunk.source * bin_count + bins, MAX_SOURCES * bin_count).T
+    to_cell = build_indicators(cell, (len(y_axis.edges) + 1) * (len(x_axis.edges) + 1))
+    to_source_and_bin = build_indicators(chunk.source * bin_count + bins, MAX_SOURCES * bin_count)
     return {
         "source_tokens": to_source_and_bin.sum(1),
         "source_sums": to_source_and_bin @ acts,
         "labels": np.bincount(bins, family.axis.wrap_values(chunk.labels[family.axis.label]), bin_count),
-        "fired": build_one_hot(bins, bin_count).T @ acts.sign(),
+        "fired": build_indicators(bins, bin_count) @ acts.sign(),
         "map_tokens": to_cell.sum(1),
         "map_sums": to_cell @ acts,
         "profiles": design.build_indicators(chunk).T @ acts,

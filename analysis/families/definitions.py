@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dictlearn import UserError
+from dictlearn.stats.intervals import Jackknife
 from dictlearn.toolkit import make_unknown_name_error
 
 from ..data.arguments import to_tuple
@@ -19,7 +20,6 @@ from ..data.behaviours import Behaviour
 from ..data.chunks import FeatureChunk
 from ..data.tasks import Scope, Task
 from ..data.variables import POSITION, TOKENS_IN_LINE, Axis
-from ..stats.intervals import Jackknife
 from ..stats.regression import RegressionTerms
 from .tuning import TuningCurve
 

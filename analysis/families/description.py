@@ -8,7 +8,10 @@ import numpy as np
 from scipy import stats
 from scipy.ndimage import maximum_filter1d
 
+from dictlearn.stats.correlation import Moments
+
 from ..data.chunks import FeatureChunk
+from ..stats.means import compute_weighted_r2
 from ..stats.similarity import Ringing, compute_cosines, measure_ringing
 from .definitions import Family
 from .membership import Candidate, FieldExample
@@ -68,9 +71,8 @@ def collect_examples_and_correlations(
             examples[i] = heapq.nsmallest(EXAMPLE_COUNT, [*examples[i], *found], key=lambda pair: pair[0])
     for candidate, pairs in zip(candidates, examples):
         candidate.examples = [example for _, example in pairs]
-    covariance = products - np.outer(sums, sums) / max(1, token_count)
-    std = np.sqrt(np.maximum(np.diag(covariance), 1e-12))
-    return covariance / np.outer(std, std)
+    moments = Moments(sums / max(1, token_count), products.diagonal() / max(1, token_count))
+    return np.nan_to_num(moments.correlate(moments.select(np.s_[:, None]), products / max(1, token_count)))
 
 
 class FamilySummary(NamedTuple):
@@ -109,12 +111,8 @@ def summarise_members(
     nonempty = tunings[0].token_counts > 0
     weights = tunings[0].token_counts[nonempty]
 
-    def compute_variance(curve: np.ndarray) -> np.ndarray:
-        """Sum the token-weighted squared deviations: [bins, sites, d_model] -> [sites]."""
-        return np.einsum("b,bsd->s", weights, (curve - np.average(curve, 0, weights)) ** 2)
-
     activations = np.array([tuning.mean[nonempty] for tuning in tunings])
-    residual = means[nonempty] - np.einsum("mb,msd->bsd", activations, directions, optimize=True)
+    reconstruction = np.einsum("mb,msd->bsd", activations, directions, optimize=True)
     return FamilySummary(
         coverage=float(bin_shares[in_field.any(0)].sum()),
         transfer_coverage=float(bin_shares[in_field[[member.transfers for member in members]].any(0)].sum()),
@@ -123,6 +121,6 @@ def summarise_members(
         active_at_once=sum(member.activation_rate for member in members),
         widening=float(stats.spearmanr(peaks, widths).statistic) if has_variation else float("nan"),
         ringing=measure_ringing(similarity) if axis.kind == "ordered" else None,
-        rebuilt=(1 - compute_variance(residual) / np.maximum(compute_variance(means[nonempty]), 1e-12)).tolist(),
+        rebuilt=compute_weighted_r2(means[nonempty], reconstruction, weights).tolist(),
         similarity=similarity,
     )

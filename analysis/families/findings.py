@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dictlearn import Feature
+from dictlearn.features.columns import FeatureColumns
+from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import make_unknown_name_error
 
-from ..data.columns import FeatureColumns
 from ..stats.coding import Coding
-from ..stats.intervals import Estimate
 from .causal import CausalEvidence
 from .covering import CoveringSet
 from .definitions import Family, FamilyCatalog

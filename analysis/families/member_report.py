@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import Page
 
 from ..data.variables import Axis
-from ..stats.intervals import Estimate
 from .findings import FamilyResult, Study
 from .membership import Candidate
 from .tuning import TuningCurve

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
+from dictlearn.stats.intervals import Jackknife
+
 from ..data.chunks import FeatureChunk
 from ..data.tasks import EffectProbe
-from ..stats.intervals import Jackknife
 from ..stats.regression import DesignMatrix, FeatureSums
 from ..stats.significance import run_significance_tests
 from .curves import measure_curves

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from dictlearn.features.columns import FeatureColumns
 from dictlearn.toolkit import compute_digest, to_json_value
 
-from ..data.columns import FeatureColumns
 from . import membership
 from .findings import FamilyResult, Study
 from .membership import Candidate

@@ -13,12 +13,18 @@ import numpy as np
 
 from dictlearn import LanguageModel, UserError
 from dictlearn.cli import ProgressBar, report_wait
+from dictlearn.features.columns import FeatureColumns
 from dictlearn.toolkit import DictionaryGroup
 
 from ..data.chunks import ChunkSpool, FeatureChunk
-from ..data.columns import FeatureColumns
 from ..data.encoding import build_label_chunks, encode_batches
-from ..data.labelling import LabelledSequence, generate_batches, get_token_ids
+from ..data.labelling import (
+    LabelledSequence,
+    generate_batches,
+    get_token_ids,
+    select_scored_batches,
+    select_scored_passages,
+)
 from ..data.splits import CONTEXT_LENGTH, Passage, Splits
 from ..data.tasks import Task
 from ..stats.bin_means import BinMeans, measure_coding
@@ -27,11 +33,9 @@ from ..stats.regression import is_determined_by_token
 from ..stats.similarity import compute_cosines
 from .causal import (
     INTERVENTION_PASS_COUNT,
-    build_evaluator,
     count_activations,
     measure_causal_effects,
     sample_frequency_matched_controls,
-    select_scored_passages,
 )
 from .covering import find_covering_sets
 from .definitions import Family, FamilyCatalog
@@ -231,8 +235,8 @@ def _run_interventions(
         )
         key = family.task, family.task.behaviour or family.axis.label  # The default behaviour depends on the label.
         if key not in evaluators:
-            batches = text.iter_intervention_batches(family.task)
-            evaluators[key] = build_evaluator(collection.model, batches, family.behaviour, budget)
+            batches = select_scored_batches(text.iter_intervention_batches(family.task), family.behaviour, budget)
+            evaluators[key] = InterventionEvaluator(collection.model, batches, family.behaviour)
         findings.causal[name] = measure_causal_effects(
             evaluators[key], study.columns, members, controls, counts[family.name], family
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
 from dictlearn.cli import ProgressBar
+from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import HookPoint, Intervention
 
 from ..data.activation_store import ActivationStore
@@ -16,7 +17,6 @@ from ..data.labelling import select_tokens
 from ..data.tasks import where
 from ..data.variables import Axis
 from ..stats.effects import InterventionEffect, InterventionEvaluator, compute_metric, run_prompts
-from ..stats.intervals import Estimate
 from ..stats.means import compute_principal_components
 from ..stats.readout import quantize_labels
 

@@ -10,7 +10,7 @@ from dictlearn.toolkit import HookPoint
 
 from ..data.activation_store import ActivationStore
 from ..data.variables import Axis
-from ..stats.means import compute_principal_components
+from ..stats.means import compute_principal_components, compute_weighted_r2
 from ..stats.readout import compute_mean_curves, find_levels
 
 
@@ -45,18 +45,6 @@ class OverlayProjection(NamedTuple):
     names: list[str]
     peaks: list[float]
     tuning: np.ndarray  # [members, values]: mean activations on the discovery documents
-
-
-def compute_weighted_r2(means: np.ndarray, reconstruction: np.ndarray, token_counts: np.ndarray) -> float:
-    """Return the R² of `reconstruction` for `means`, both [values, d_model], ignoring a constant offset.
-
-    Each value is weighted by its entry in `token_counts`.
-    """
-    residual_ss, total_ss = (
-        token_counts @ np.square(curve - np.average(curve, 0, token_counts)).sum(1)
-        for curve in (means - reconstruction, means)
-    )
-    return float(1 - residual_ss / total_ss)
 
 
 def _build_site_overlay(

@@ -52,7 +52,7 @@ def _describe_variable(name: str, result: VariableGeometry) -> str:
         f"components changes the {subspace.loss_title} by {subspace.loss} (random ones: {random.loss})."
     )
     if patching.accuracy:
-        rates = {kind: "{:.0%} ± {:.0%}".format(*estimate) for kind, estimate in patching.accuracy.items()}
+        rates = {kind: f"{estimate:.0%}" for kind, estimate in patching.accuracy.items()}
         text += (
             f" Patching them to another value makes that value's answer the best of {len(patching.targets)} in "
             f"{rates['subspace']} of patches (random ones: {rates['random']})."

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dictlearn import LanguageModel, UserError
 from dictlearn.cli import ProgressBar, report_wait
+from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import HookPoint
 
 from ..data.activation_store import ActivationStore, read_splits
@@ -13,7 +14,6 @@ from ..data.tasks import Task
 from ..data.variables import Axis
 from ..sections import Section, merge_fields
 from ..stats.effects import InterventionEvaluator
-from ..stats.intervals import Estimate
 from ..stats.means import get_cumulative_share
 from ..stats.readout import EMBEDDING_SITE, LinearProbeScores, compute_mean_curves, find_levels, run_linear_probes
 from .interventions import PatchingResult, SubspaceAblation, ablate_subspace, patch_means

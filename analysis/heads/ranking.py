@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from dictlearn.cli import ProgressBar
@@ -14,7 +13,6 @@ from dictlearn.toolkit import AttentionDecomposition, Head, HookPoint, Intervent
 
 from ..data.activation_store import ActivationStore
 from ..data.behaviours import Behaviour, Predictions
-from ..data.chunks import FeatureChunk
 from ..data.labelling import LabelledSequence, build_token_mask, gather_labels, get_token_ids
 from ..stats.effects import InterventionEffect, InterventionEvaluator, compute_metric
 from ..stats.regression import DesignMatrix, RegressionTerms
@@ -27,8 +25,7 @@ def build_contrasts(terms: RegressionTerms, split: ActivationStore) -> tuple[np.
 
     Each is orthonormal, [rows, rank], and spans the part of the variable that the confound leaves unexplained.
     """
-    token_count, variable = len(split.document), terms.variable
-    chunk = FeatureChunk(split.labels, sparse.csr_array((token_count, 0)), split.document, np.empty(token_count))
+    chunk, variable = split.to_chunk(), terms.variable
     design = DesignMatrix(terms, [chunk])
     centred = design.build_centred_indicators(chunk.filter_by_label(variable.label))
     patterns = [

@@ -9,11 +9,11 @@ import numpy as np
 
 from dictlearn import Feature, Features, UserError
 from dictlearn.cli import ProgressBar
+from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import Graph, build_nodes
 
 from ..data.labelling import generate_batches
 from ..data.splits import Splits
-from ..stats.intervals import Estimate
 from .graph_metrics import (
     BOUNDARY_ROLE,
     COUNT_ROLE,
@@ -59,7 +59,7 @@ class Comparison(NamedTuple):
     control: Estimate  # NaN unless at least `MIN_MATCHED_FRACTION` of the prompts have a matched control.
 
     def __str__(self) -> str:
-        families, control = (f"{estimate.value:.0%} ± {estimate.error:.0%}" for estimate in self)
+        families, control = (f"{estimate:.0%}" for estimate in self)
         return f"{families} (no matched control)" if np.isnan(self.control.value) else f"{families} (control {control})"
 
 

@@ -15,11 +15,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from dictlearn.stats.groups import build_indicators, subtract_group_means
+from dictlearn.stats.intervals import Jackknife
+
 from ..data.chunks import FeatureChunk
 from ..data.splits import MAX_SOURCES
-from ..data.variables import Axis, build_one_hot
-from ..stats.intervals import Jackknife
-from ..stats.means import subtract_group_means
+from ..data.variables import Axis
 from .task import LINE_END_WINDOW
 
 
@@ -45,7 +46,7 @@ def measure_edge_shifts(
         remaining = chunk.labels["characters_remaining"].clip(0).astype(int)
         # Models expect shorter words near a line's end. Without centring, a fixed field would appear to shift.
         length = subtract_group_means(chunk.labels[word_length.label].clip(max=LINE_END_WINDOW + 1), remaining)
-        by_source = build_one_hot(chunk.source, MAX_SOURCES).T
+        by_source = build_indicators(chunk.source, MAX_SOURCES)
         factors = np.ones(len(length)), remaining, length, remaining * length, length**2
         totals = totals + np.array([(by_source.multiply(factor) @ chunk.acts).toarray() for factor in factors])
     return Jackknife.from_totals(totals, _compute_slope, np.count_nonzero(totals[0], 0))

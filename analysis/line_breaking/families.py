@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from dictlearn.stats.intervals import Estimate
+
 from ..data.chunks import FeatureChunk
 from ..data.variables import POSITION, TOKENS_IN_LINE, Axis
 from ..families.definitions import PLANTED_COUNT, Detail, ExtraTest, Family, FamilyCatalog, check_single_field
 from ..families.membership import measure_effects
 from ..families.tuning import TuningCurve
-from ..stats.intervals import Estimate
 from ..stats.regression import DesignMatrix, RegressionTerms
 from .edge_shift import measure_edge_shifts
 from .source_code import BRACKET_DEPTH, INDENTATION_DEPTH, SOURCE_CODE

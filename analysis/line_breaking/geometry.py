@@ -119,8 +119,12 @@ def _add_break_decision(page: Page, decision: BreakDecision) -> None:
         page.add_line_chart(
             "Probe for “will not fit”", "block", "held-out R²", [*map(make_series, titles, decision.break_signal)]
         )
-    if len(decision.embeddings.values) < 2:  # A small vocabulary has too few tokens of each length.
-        return
+    if len(decision.embeddings.values) > 1:  # A small vocabulary has too few tokens of each length.
+        _add_token_length(page, decision)
+    _add_toy_models(page)
+
+
+def _add_token_length(page: Page, decision: BreakDecision) -> None:
     page.add_heading("Token length")
     explained = get_cumulative_share(decision.embeddings.explained, 3)
     page.add_text(
@@ -133,7 +137,6 @@ def _add_break_decision(page: Page, decision: BreakDecision) -> None:
         "length",
         [make_curve("length", decision.embeddings.points, decision.embeddings.values)],
     )
-    _add_toy_models(page)
 
 
 def _add_toy_models(page: Page) -> None:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dictlearn.features.columns import FeatureColumns
 from dictlearn.toolkit import DictionaryGroup
 
-from ..data.columns import FeatureColumns
 from ..data.labelling import LabelledSequence, get_token_ids, pad_label
 from .vocabulary import classify_tokens
 

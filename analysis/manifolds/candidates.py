@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 from scipy.cluster.hierarchy import DisjointSet
 
+from dictlearn.stats.correlation import Moments
 from dictlearn.toolkit import compute_top_scores
 
 NEIGHBOUR_COUNT = 12
@@ -44,13 +45,12 @@ def build_cosine_graph(points: np.ndarray, device: torch.device | str) -> sparse
 def build_correlation_graph(acts: sparse.csr_array) -> sparse.csr_array:
     """Link each feature to the most correlated ones, [features, features]. `acts` is [tokens, features]."""
     token_count, feature_count = acts.shape
-    means = acts.mean(0)
-    deviations = np.sqrt(np.maximum(acts.power(2).mean(0) - means**2, 1e-12))
+    moments = Moments.from_columns(acts)
     by_feature, chunk_size, parts = sparse.csr_array(acts.T), max(1, MAX_CHUNK_ENTRIES // feature_count), []
     for start in range(0, feature_count, chunk_size):
         products = (by_feature[start : start + chunk_size] @ acts).tocoo()
         rows, columns = products.row + start, products.col
-        values = (products.data / token_count - means[rows] * means[columns]) / (deviations[rows] * deviations[columns])
+        values = moments.select(rows).correlate(moments.select(columns), products.data / token_count)
         indices = np.flatnonzero(values >= MIN_CORRELATION)
         indices = indices[np.lexsort((-values[indices], rows[indices]))]
         ranks = np.arange(len(indices)) - np.searchsorted(rows[indices], rows[indices])

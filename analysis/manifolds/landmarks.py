@@ -11,8 +11,9 @@ import torch
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from ..stats.similarity import normalize_rows
 from .candidates import build_correlation_graph, build_cosine_graph, iterate_clusters
-from .embeddings import compute_centroids, normalize_rows
+from .embeddings import compute_centroids
 from .groups import Group, Split, select_significant
 from .shapes import MIN_CURVE_POINTS, fit_shape
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .embeddings import build_indicators, normalize_rows
+from dictlearn.stats.groups import compute_group_means, subtract_group_means
+
+from ..stats.similarity import normalize_rows
 from .groups import Group, Split, select_significant
 from .shapes import fit_shape
 
@@ -34,9 +36,7 @@ class _Tokens(NamedTuple):
 
 def _read_tokens(split: Split, rows: np.ndarray, columns: np.ndarray) -> _Tokens:
     acts = split.acts[rows][:, columns].toarray()
-    types, type_indices = np.unique(split.token_ids[rows], return_inverse=True)
-    by_type = build_indicators(type_indices, len(types))
-    residuals = acts - (by_type @ acts / by_type.sum(1)[:, None])[type_indices]
+    residuals = subtract_group_means(acts, np.unique(split.token_ids[rows], return_inverse=True)[1])
     variances = np.maximum(residuals.var(0), 1e-12)
     return _Tokens(acts, residuals / np.sqrt(variances), variances / np.maximum(acts.var(0), 1e-6))
 
@@ -47,10 +47,8 @@ def _assign_bins(latent: np.ndarray) -> np.ndarray:
 
 def _fit_curves(latent: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the means of `values` in each quantile of `latent`, [bins, features], and their variance, [features]."""
-    by_bin = build_indicators(_assign_bins(latent), BIN_COUNT)
-    counts = by_bin.sum(1)
-    curves = by_bin @ values / np.maximum(counts, 1)[:, None]
-    return curves, counts @ curves**2 / len(latent)
+    curves = compute_group_means(values, bins := _assign_bins(latent), BIN_COUNT)
+    return curves, np.bincount(bins, minlength=BIN_COUNT).astype(np.float32) @ curves**2 / len(latent)
 
 
 def _compute_effects(residuals: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:

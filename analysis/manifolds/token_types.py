@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from dictlearn.stats.groups import build_indicators, compute_group_means
+
+from ..stats.similarity import normalize_rows
 from .candidates import build_cosine_graph, iterate_clusters
-from .embeddings import build_indicators, normalize_rows
 from .groups import Group, Split, select_significant
 from .shapes import fit_shape
 
@@ -39,8 +41,7 @@ def find_token_manifolds(decoders: np.ndarray, splits: list[Split], device: torc
             continue
         grams = [vectors[members].astype(np.float64) @ vectors[members].T for vectors in (points, held_out_points)]
         shape = fit_shape(grams[0])
-        by_column = build_indicators(column_indices, len(columns))
-        positions = by_column @ shape.positions / by_column.sum(1)[:, None]
+        positions = compute_group_means(shape.positions, column_indices, len(columns))
         score, held_out_score = map(shape.compute_score, grams)
         groups.append(Group(columns, shape.dimension, shape.closed, positions, score, held_out_score))
     return select_significant(groups)

@@ -4,8 +4,10 @@ import numpy as np
 from scipy import linalg, sparse
 from torch import Tensor
 
+from dictlearn.stats.groups import build_indicators
+
 from ..data.behaviours import Labels
-from ..data.variables import Axis, build_one_hot
+from ..data.variables import Axis
 from .coding import Coding, classify_coding
 
 
@@ -24,9 +26,11 @@ class BinMeans:
         """
         bin_count, bins = len(self.token_counts), self.variable.assign_bins(labels)
         rows = np.flatnonzero(bins < bin_count)
-        to_bin = build_one_hot(bins[rows], bin_count, rows, len(x)).T
-        _, tokens, counts = np.unique(labels["token"][rows], return_inverse=True, return_counts=True)
-        to_token = build_one_hot(tokens, len(counts), rows, len(x)).T
+        to_bin = build_indicators(bins, bin_count)
+        token_ids, counts = np.unique(labels["token"][rows], return_counts=True)
+        to_token = build_indicators(
+            np.where(bins < bin_count, np.searchsorted(token_ids, labels["token"]), -1), len(counts)
+        )
         shares = to_bin @ to_token.T @ sparse.diags_array(1 / counts.astype(np.float32))  # [bins, distinct tokens]
         flat = x.flatten(1).cpu().numpy()
         sums, shape = to_bin @ flat, (bin_count, *x.shape[1:])

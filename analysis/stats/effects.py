@@ -9,12 +9,12 @@ from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
 from dictlearn.cli import ProgressBar
+from dictlearn.stats.groups import subtract_group_means
+from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import ForwardOutput, HookPoint
 
 from ..data.behaviours import Behaviour, Labels, Metric, Predictions, make_no_token_error
 from ..data.labelling import LabelledSequence, build_token_mask, gather_labels, get_token_ids
-from .intervals import Estimate
-from .means import subtract_group_means
 
 
 class InterventionEffect(dict[str, Estimate]):

@@ -1,11 +1,12 @@
 """Mean activations at each value of a label, and how much of their variance is reproducible."""
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..data.variables import build_one_hot
+from dictlearn.stats.groups import compute_group_means
 
 MIN_TOKENS = 10  # A value needs this many tokens in each split to have a mean.
 MAX_COMPONENTS = 12
@@ -22,15 +23,7 @@ def find_common_values(*splits: np.ndarray) -> np.ndarray:
 
 def compute_label_means(x: Tensor | np.ndarray, labels: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return the mean of `x`, [tokens, ...], at each label value: [values, ...], and 0 for an absent value."""
-    rows = np.flatnonzero(np.isin(labels, values))
-    indicators = build_one_hot(np.searchsorted(values, labels[rows]), len(values), rows, len(labels)).T
-    sums = indicators @ np.asarray(x).reshape(len(labels), -1)
-    return (sums / np.maximum(indicators.sum(1), 1)[:, None]).reshape(len(values), *x.shape[1:])
-
-
-def subtract_group_means(values: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """Subtract from each value the mean of its group. `group` has the group indices."""
-    return values - (np.bincount(group, values) / np.maximum(np.bincount(group), 1))[group]
+    return compute_group_means(x, np.where(np.isin(labels, values), np.searchsorted(values, labels), -1), len(values))
 
 
 def compute_principal_components(points: np.ndarray) -> np.ndarray:
@@ -73,3 +66,12 @@ def compute_explained_variance(fitted: np.ndarray, halves: np.ndarray, total: fl
 def get_cumulative_share(shares: np.ndarray, component_count: int) -> float:
     """Return the cumulative share at `component_count` components, or the last share if there are fewer."""
     return float(shares[:component_count][-1])
+
+
+def compute_weighted_r2(means: np.ndarray, reconstruction: np.ndarray, token_counts: np.ndarray) -> Any:
+    """Return the R² of `reconstruction` for `means`, both [values, ..., d_model], ignoring a constant offset."""
+    residual_ss, total_ss = (
+        token_counts @ np.square(curve - np.average(curve, 0, token_counts)).sum(-1)
+        for curve in (means - reconstruction, means)
+    )
+    return 1 - residual_ss / np.maximum(total_ss, 1e-12)

@@ -8,12 +8,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from dictlearn.toolkit import HookPoint
 
 from ..data.activation_store import ActivationStore
-from ..data.chunks import FeatureChunk
 from ..data.variables import Axis
 from .bin_means import BinMeans, measure_coding
 from .coding import Coding
@@ -156,18 +154,13 @@ def compute_mean_curves(
     return MeanCurves(values, fitted, halves)
 
 
-def _build_label_chunk(split: ActivationStore, rows: np.ndarray) -> FeatureChunk:
-    labels = {name: values[rows] for name, values in split.labels.items()}
-    return FeatureChunk(labels, sparse.csr_array((len(rows), 0)), split.document[rows], np.empty(len(rows)))
-
-
 def measure_site_coding(variable: Axis, splits: Sequence[ActivationStore], site: HookPoint) -> Coding:
     """Classify the coding of `variable` at `site`, with token identity held fixed unless it determines the label.
 
     Nothing is fitted, so the two splits serve as the independent estimates of the mean in each bin.
     """
     rows = [variable.select_rows(split.labels)[0] for split in splits]
-    chunks, halves = [*map(_build_label_chunk, splits, rows)], [BinMeans(variable) for _ in splits]
+    chunks, halves = [*map(ActivationStore.to_chunk, splits, rows)], [BinMeans(variable) for _ in splits]
     for half, split, split_rows, chunk in zip(halves, splits, rows, chunks):
         half.add_batch(chunk.labels, split.get_activations(site, split_rows)[:, None])
     return measure_coding(halves, not is_determined_by_token(variable, chunks), np.ones(1))[1]

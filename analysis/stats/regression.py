@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
+from dictlearn.stats.groups import build_indicators
+
 from ..data.chunks import FeatureChunk
-from ..data.variables import Axis, build_one_hot
+from ..data.variables import Axis
 
 # Below this share of a label's variance within token ids, a member's effect would be within noise of the least effect.
 MIN_WITHIN_TOKEN_SHARE = 0.2
@@ -48,7 +50,7 @@ class DesignMatrix:
             chunk = chunk.filter_by_label(terms.variable.label, np.empty(0, int))
             indicators, tokens = self.build_indicators(chunk), self._get_token_ids(chunk)
             by_token.resize(max(by_token.shape[0], tokens.max(initial=0) + 1), size)
-            by_token = by_token + build_one_hot(tokens, by_token.shape[0]).T @ indicators
+            by_token = by_token + build_indicators(tokens, by_token.shape[0]) @ indicators
             gram += (indicators.T @ indicators).toarray()
         counts = by_token.sum(1) / len(self.variables)
         self.token_count = round(float(counts.sum()))

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, stats
 
+from dictlearn.stats.groups import build_indicators
+from dictlearn.stats.intervals import Jackknife, compute_ratio
+
 from ..data.chunks import FeatureChunk
 from ..data.splits import MAX_SOURCES
-from ..data.variables import Axis, build_one_hot
-from .intervals import Jackknife, compute_ratio
+from ..data.variables import Axis
 from .regression import DesignMatrix, FeatureSums
 
 SHUFFLE_COUNT = 48
@@ -117,7 +119,7 @@ def run_significance_tests(
         if not len(chunk.document):
             continue
         centred, acts = designs[1].build_centred_indicators(chunk).T, chunk.acts.tocsc()
-        by_source = build_one_hot(chunk.source, MAX_SOURCES).T
+        by_source = build_indicators(chunk.source, MAX_SOURCES)
         is_present[chunk.source] = True
         shuffle_test.draw_permutations(
             np.split(np.arange(len(chunk.document)), np.flatnonzero(np.diff(chunk.document)) + 1)

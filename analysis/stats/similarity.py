@@ -7,10 +7,10 @@ import numpy as np
 
 def compute_cosines(rows: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
     """Return the cosine similarities between `rows` and `others` (default: `rows`), [rows, others]."""
-    return _normalize_rows(rows) @ _normalize_rows(rows if others is None else others).T
+    return normalize_rows(rows) @ normalize_rows(rows if others is None else others).T
 
 
-def _normalize_rows(rows: np.ndarray) -> np.ndarray:
+def normalize_rows(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
 
 

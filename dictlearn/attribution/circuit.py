@@ -12,6 +12,7 @@ from scipy import stats
 
 from ..errors import UserError
 from ..progress import ProgressBar
+from ..stats.intervals import Estimate
 from ..storage.fingerprints import is_same_dictionary
 from .graph import Graph
 from .graph_data import GraphData
@@ -39,8 +40,8 @@ class Circuit(NamedTuple):
 def _estimate_mean(name: str, samples: Sequence[float], sample_count: int) -> dict[str, float]:
     """Return the mean of `samples`, padded with zeros to `sample_count`, and its Student's t interval."""
     values = np.pad(np.array(samples, float), (0, sample_count - len(samples)))
-    error = stats.t.ppf(0.975, sample_count - 1) * stats.sem(values)
-    return {name: values.mean(), f"{name}_low": values.mean() - error, f"{name}_high": values.mean() + error}
+    mean, error = Estimate.from_samples(values, np.arange(sample_count))
+    return {name: mean, f"{name}_low": mean - error, f"{name}_high": mean + error}
 
 
 def _estimate_frequency(count: int, sample_count: int) -> dict[str, float]:

@@ -8,7 +8,8 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from .intervals import Bootstrap, Estimate, Skipped, select_training_examples
+from ..stats.intervals import Bootstrap, Estimate
+from .concepts import Skipped, select_training_examples
 
 MIN_LETTER_WORDS = 40
 MIN_PROBE_F1 = 0.6  # below it, the site does not represent the letter linearly

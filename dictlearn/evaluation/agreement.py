@@ -7,7 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from .intervals import Bootstrap, Estimate, Skipped
+from ..stats.correlation import Moments
+from ..stats.groups import build_indicators
+from ..stats.intervals import Bootstrap, Estimate
+from .concepts import Skipped
 from .representations import SiteFeatures
 
 MAX_SAMPLED_FEATURES = 2048  # keeps the cost linear in the dictionary's size
@@ -36,17 +39,14 @@ def compute_correlation_samples(left: sparse.csr_array, right: sparse.csr_array,
 
     A column of `left` that is constant in a sample is left out, and a constant column of `right` scores 0.
     """
-    token_count = left.shape[0]
-    by_unit = sparse.csr_array((np.ones(token_count), (bootstrap.unit_indices, np.arange(token_count))))
+    by_unit = build_indicators(bootstrap.unit_indices, bootstrap.unit_count)
     weights = bootstrap.counts / (bootstrap.counts @ by_unit.sum(1))[:, None]
     left, right = left.astype(np.float64), right.astype(np.float64)
-    left_mean, right_mean, left_square, right_square, product = (
-        weights @ (by_unit @ moment) for moment in (left, right, left * left, right * right, left * right)
+    *means, products = (
+        weights @ (by_unit @ moment) for moment in (left, left * left, right, right * right, left * right)
     )
-    left_variance, right_variance = (left_square - left_mean**2).clip(0), (right_square - right_mean**2).clip(0)
-    norms = np.sqrt(left_variance * right_variance)
-    correlations = (product - left_mean * right_mean) / np.where(norms > 0, norms, np.inf)
-    return correlations.sum(1) / (left_variance > 0).sum(1).clip(1)
+    moments, other_moments = Moments(*means[:2]), Moments(*means[2:])
+    return np.nansum(moments.correlate(other_moments, products), 1) / np.isfinite(moments.deviation).sum(1).clip(1)
 
 
 def match_decoders(

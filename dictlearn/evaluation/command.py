@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ..allocator import keep_freed_memory
 from ..errors import UserError
@@ -52,7 +53,7 @@ def _write_evaluation(arguments: argparse.Namespace, directory: Path) -> None:
     results = evaluation.to_json()
     for name, metrics in results["dictionaries"].items():
         metrics |= vars(quality[name])
-    write_json(directory / "eval.json", to_json_value(results, 6))
+    write_json(directory / "eval.json", _rename_errors(to_json_value(results, 6)))
     with report_wait("Writing the report"):
         norms = {name: dictionary.compute_decoder_norms() for name, dictionary in dictionaries.items()}
         write_tensors(directory / "decoder_norms.safetensors", norms)
@@ -60,6 +61,15 @@ def _write_evaluation(arguments: argparse.Namespace, directory: Path) -> None:
     print(format_table(build_overview_rows(evaluation)))
     print(f"On {evaluation.tokens:,} tokens of {text.name}, where the model's own loss is {evaluation.loss:.3f}.")
     print(format_quality(quality))
+
+
+def _rename_errors(value: Any) -> Any:
+    """Return the JSON `value` with the half-width of each `Estimate` under the key "margin", as eval.json has it."""
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"value", "error"}:
+        return {"value": value["value"], "margin": value["error"]}
+    return {key: _rename_errors(item) for key, item in value.items()}
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -2,15 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from ..features.held_out_text import HeldOutText
 from ..model.tokens import TokenizedSequence, TokenizerAdapter
-from ..text.documents import CHARS_PER_TOKEN, Chat, count_characters
-from ..text.passages import split_document
 from .labelled_files import LabelledTexts
 
 WORD_PREFIX = "The word"  # precedes each word, since a sequence's first token has no features
@@ -71,27 +68,6 @@ def build_word_dataset(tokens: TokenizerAdapter, words: dict[int, str]) -> Probe
     return ProbeDataset([[*prefix, token] for token in words], {"words": examples.ravel()}, "word", units, concepts)
 
 
-def sample_windows(text: HeldOutText, context: int, token_count: int) -> list[tuple[int, TokenizedSequence]]:
-    """Return (document index, sequence) pairs of about `token_count` tokens, from as many documents as possible."""
-    remaining_tokens = min(token_count, MAX_CONTEXT_TOKENS)
-    by_document, char_count = [], 0
-    for index, document in enumerate(text.sample_documents(remaining_tokens)):
-        passages = split_document(document, context)
-        by_document.append([(index, passage) for passage in passages])
-        char_count += sum(map(count_characters, passages[:1]))
-        if char_count >= remaining_tokens * CHARS_PER_TOKEN:
-            break
-    windows = []
-    for index, passage in filter(None, chain.from_iterable(zip_longest(*by_document))):
-        assistant_only = text.data_config.chat_tokens == "assistant" and isinstance(passage, Chat)
-        for window in text.tokens.tokenize_passages([passage], context, assistant_only)[0]:
-            windows.append((index, window))
-            remaining_tokens -= len(window.ids)
-        if remaining_tokens <= 0:
-            break
-    return windows
-
-
 def build_context_dataset(windows: Sequence[tuple[int, TokenizedSequence]]) -> ProbeDataset:
     """Return one example for each token of `windows`, labelled by what precedes it in its sequence."""
     patterns = {name: re.compile(pattern) for name, pattern in CONTEXT_CONCEPTS.items()}
@@ -129,3 +105,15 @@ def build_labelled_dataset(tokens: TokenizerAdapter, name: str, table: LabelledT
     unit_ids: dict[str, int] = {}  # copies of a text are one unit, so that none is in both splits
     units = np.array([unit_ids.setdefault(" ".join(text.casefold().split()), len(unit_ids)) for text in table.texts])
     return ProbeDataset(sequences, poolings, "text", units, table.concepts, last_token_task)
+
+
+class Skipped(NamedTuple):
+    """The reason why a measurement was not made."""
+
+    skipped: str
+
+
+def select_training_examples(units: np.ndarray, fraction: float) -> np.ndarray:
+    """Return the mask, [examples], of a seeded `fraction` of the units. `units` is each example's unit id."""
+    distinct = np.random.default_rng(0).permutation(np.unique(units))
+    return np.isin(units, distinct[: round(fraction * len(distinct))])

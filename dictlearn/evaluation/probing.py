@@ -7,7 +7,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
-from .intervals import Bootstrap, Estimate, select_training_examples
+from ..stats.intervals import Bootstrap, Estimate
+from .concepts import select_training_examples
 
 FEATURE_COUNTS = 1, 5, 20
 MIN_EXAMPLES, MIN_UNITS = 5, 3  # of each class, in each split

@@ -11,14 +11,14 @@ from ..progress import ProgressBar, report_wait
 from .absorption import AbsorptionResult, FirstLetterProbe
 from .agreement import AgreementResult, find_other_seeds, measure_agreement
 from .concepts import (
+    MAX_CONTEXT_TOKENS,
     ProbeDataset,
+    Skipped,
     build_context_dataset,
     build_labelled_dataset,
     build_word_dataset,
     list_words,
-    sample_windows,
 )
-from .intervals import Skipped
 from .labelled_files import LabelledTexts
 from .probing import ProbingResult, ProbingTask, project_principal_components
 from .representations import RandomFeatures, Representations, SiteFeatures, represent_dataset
@@ -140,7 +140,7 @@ def evaluate_quality(
     """
     evaluator = QualityEvaluator(model, features, skip)
     with report_wait("Sampling text for probing"):
-        context_dataset = build_context_dataset(sample_windows(text, context, token_count))
+        context_dataset = build_context_dataset(text.sample_windows(context, min(token_count, MAX_CONTEXT_TOKENS)))
     evaluator.evaluate_context(context_dataset)
     evaluator.evaluate_words()
     for name, table in tables.items():

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..pages import Page
+from ..stats.intervals import Estimate
 from ..tables import format_table
 from .absorption import AbsorptionResult
 from .agreement import AgreementResult
 from .charts import add_dictionary_chart
-from .intervals import Estimate, Skipped
+from .concepts import Skipped
 from .probing import FEATURE_COUNTS, AucTable, ProbingResult
 from .quality import FeatureQuality
 
@@ -29,7 +30,7 @@ def _get_probing_results(quality: FeatureQuality) -> dict[str, ProbingResult]:
 
 
 def _format_aucs(table: AucTable, representation: str) -> dict[str, str]:
-    return {f"k = {count}": str(estimate) for count, estimate in table[representation].items()}
+    return {f"k = {count}": format(estimate, ".3f") for count, estimate in table[representation].items()}
 
 
 def _build_probing_rows(qualities: Mapping[str, FeatureQuality]) -> Rows:
@@ -55,15 +56,18 @@ def build_quality_tables(qualities: Mapping[str, FeatureQuality]) -> dict[str, R
         {
             "dictionary": name,
             "site": quality.probed_site,
-            "absorption": str(result.absorption),
-            "F1 of main features": str(result.main_f1),
+            "absorption": format(result.absorption, ".3f"),
+            "F1 of main features": format(result.main_f1, ".3f"),
             "letters with features": f"{result.letters_with_features} of {len(result.letters)}",
         }
         for name, quality in qualities.items()
         if isinstance(result := quality.absorption, AbsorptionResult)
     ]
     agreement_rows = [
-        {"dictionary": name, **{key.replace("_", " "): str(getattr(quality.agreement, key)) for key in AGREEMENT_KEYS}}
+        {
+            "dictionary": name,
+            **{key.replace("_", " "): format(getattr(quality.agreement, key), ".3f") for key in AGREEMENT_KEYS},
+        }
         for name, quality in qualities.items()
         if isinstance(quality.agreement, AgreementResult)
     ]
@@ -103,8 +107,8 @@ def summarize_quality(quality: FeatureQuality) -> str:
         [by_count[SUMMARY_FEATURE_COUNT] for by_count in result.advantage.values()]
         for result in _get_probing_results(quality).values()
     ]
-    win_count = sum(all(advantage.value > advantage.margin for advantage in task) for task in tasks)
-    loss_count = sum(any(advantage.value < -advantage.margin for advantage in task) for task in tasks)
+    win_count = sum(all(advantage.value > advantage.error for advantage in task) for task in tasks)
+    loss_count = sum(any(advantage.value < -advantage.error for advantage in task) for task in tasks)
     return bool(tasks) * (
         f"Probes on {SUMMARY_FEATURE_COUNT} of its features beat neurons, PCA and a random dictionary on {win_count} "
         f"of {len(tasks)} tasks, and lose to one of those on {loss_count}."
@@ -151,7 +155,7 @@ def add_quality_details(page: Page, quality: FeatureQuality) -> None:
                     {
                         "letter": letter,
                         "words": entry.words,
-                        "absorption": str(entry.absorption),
+                        "absorption": format(entry.absorption, ".3f"),
                         "F1 of main features": entry.main_f1,
                         "F1 of the probe": entry.probe_f1,
                     }

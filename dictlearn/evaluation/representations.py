@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from ..dictionary.module import Dictionary
 from ..errors import UserError
+from ..features.columns import to_csr_matrix
 from ..features.encoding import batch_by_length
-from ..features.weights import TopKResult, compute_top_scores
+from ..features.weights import TopKResult, compute_top_scores, find_nearest_decoders
 from ..model.language_model import ForwardOutput, LanguageModel
 from ..progress import ProgressBar
+from ..stats.groups import build_indicators
 from .concepts import ProbeDataset
 
 
@@ -33,18 +36,14 @@ class SiteFeatures:
         self.slot = len(layers) // 2 if layer is None else layers.index(layer)
         self.site = self.spec.writes[self.slot]
         self.groups = [group for group, span in enumerate(self.spec.decoder.spans) if self.slot in span]
+        self.columns = slice(self.groups[0] * self.spec.features, (self.groups[-1] + 1) * self.spec.features)
         self.reads = [site for group in self.groups for site in self.spec.get_input_sites(group)]
 
     def encode_tokens(self, forward: ForwardOutput) -> sparse.csr_array:
         """Return the feature activations of the unmasked tokens, [tokens, features]."""
         # The other groups' features are dropped, so their sites get a placeholder and the model can stop earlier.
         sites = [site if site in self.reads else self.reads[0] for site in self.spec.reads]
-        acts = self.dictionary.encode(forward.stack_activations(sites))
-        token, group, feature = acts.indices().cpu().numpy()
-        keep = np.isin(group, self.groups)
-        columns = np.searchsorted(self.groups, group[keep]) * self.spec.features + feature[keep]
-        shape = len(acts), len(self.groups) * self.spec.features
-        return sparse.csr_array((acts.values().cpu().numpy()[keep], (token[keep], columns)), shape)
+        return to_csr_matrix(self.dictionary.encode(forward.stack_activations(sites)))[:, self.columns]
 
     def get_decoders(self, features: np.ndarray) -> Tensor:
         """Return the decoder vectors of `features`, [features, d_model], in raw units."""
@@ -57,13 +56,8 @@ class SiteFeatures:
 
     def find_nearest(self, vectors: Tensor) -> TopKResult:
         """Return the cosine and index, each [vectors], of the decoder nearest to each of `vectors`."""
-        normalize, results = torch.nn.functional.normalize, []
-        for group in self.groups:
-            decoders = normalize(self.dictionary.get_decoder_vectors(group, self.slot))
-            results += compute_top_scores(normalize(vectors).to(decoders), decoders, 1)
-        cosines, indices = (np.hstack(parts) for parts in zip(*results))
-        best, rows = cosines.argmax(1), np.arange(len(vectors))
-        return TopKResult(cosines[rows, best], best * self.spec.features + indices[rows, best])
+        cosines, indices = find_nearest_decoders(vectors, self.dictionary, product(self.groups, [self.slot]), 1)
+        return TopKResult(cosines[:, 0], indices[:, 0] - self.columns.start)
 
 
 class RandomFeatures:
@@ -103,9 +97,8 @@ class Representations(NamedTuple):
 
 def _build_sum_matrix(ids: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
     """Return the distinct non-negative `ids`, and the matrix, [distinct, ids], that sums the rows of each."""
-    columns = np.flatnonzero(ids >= 0)
-    distinct, rows = np.unique(ids[columns], return_inverse=True)
-    return distinct, sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), (len(distinct), len(ids)))
+    distinct = np.unique(ids[ids >= 0])
+    return distinct, build_indicators(np.where(ids >= 0, np.searchsorted(distinct, ids), -1), len(distinct))
 
 
 def _average_batches(batches: Sequence[Representations]) -> Representations:

@@ -17,6 +17,7 @@ from ..dictionary.spec import DictionarySpec
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence
 from ..progress import ProgressBar
+from .columns import split_columns
 from .encoding import batch_by_length, encode_batch
 from .ids import Feature, FeatureLike
 
@@ -64,18 +65,13 @@ class Activations:
         entries = slice(bounds[0], bounds[-1])
         values = self.matrix.data[entries]
         order = np.lexsort((-values, np.repeat(np.arange(len(sequence.ids)), np.diff(bounds))))
-        layers, indices = self._split_columns(self.matrix.indices[entries][order])
+        layers, indices = split_columns(self.spec, self.matrix.indices[entries][order])
         active = zip(map(Feature._make, zip(layers.tolist(), indices.tolist())), values[order].tolist())
         rows = zip(sequence.ids, sequence.pieces, sequence.ends, np.diff(bounds).tolist(), self.masked[first_row:].flat)
         return [
             Token(text, dict(islice(active, count)), token_id, position, end - len(text), end, bool(masked))
             for position, (token_id, text, end, count, masked) in enumerate(rows)
         ]
-
-    def _split_columns(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Convert column indices of `matrix` to (layers, feature indices)."""
-        groups, indices = np.divmod(columns, self.spec.features)
-        return np.array(self.spec.feature_layers)[groups], indices
 
     def of(self, feature: FeatureLike) -> np.ndarray:
         """Return the activation of `feature` on each row of `tokens()`, [tokens]."""
@@ -103,7 +99,7 @@ class Activations:
         """Return one row per nonzero activation: sequence, position, text, layer, feature and activation."""
         tokens = self.tokens()[["sequence", "position", "text"]].astype({"text": "category"})
         rows = np.repeat(np.arange(len(tokens)), np.diff(self.matrix.indptr))
-        layers, indices = self._split_columns(self.matrix.indices)
+        layers, indices = split_columns(self.spec, self.matrix.indices)
         return (
             tokens.take(rows).reset_index(drop=True).assign(layer=layers, feature=indices, activation=self.matrix.data)
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..dictionary.module import Dictionary
 from ..model.language_model import ForwardOutput, LanguageModel
 from ..model.sites import HookPoint
+from .columns import to_csr_matrix
 
 MAX_BATCH_TOKENS = 2048  # padding included
 
@@ -32,18 +33,7 @@ class EncodedBatch(NamedTuple):
 
         The columns are the dictionaries' flat feature indices, concatenated in the order of `acts`.
         """
-        kept = self.keep_mask
-        rows, parts = np.flatnonzero(kept), []
-        for acts in self.acts.values():
-            _, group_count, feature_count = acts.shape
-            token, group, feature = acts.indices().cpu().numpy()
-            indptr = np.searchsorted(rows[token], np.arange(len(kept) + 1)).astype(np.int32)
-            columns = (group * feature_count + feature).astype(np.int32)
-            parts.append(
-                sparse.csr_array(
-                    (acts.values().cpu().numpy(), columns, indptr), (len(kept), group_count * feature_count)
-                )
-            )
+        parts = [to_csr_matrix(acts, self.keep_mask) for acts in self.acts.values()]
         return sparse.hstack(parts, "csr") if parts[1:] else parts[0]
 
 

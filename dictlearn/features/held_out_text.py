@@ -3,20 +3,20 @@
 import heapq
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import chain, filterfalse, islice, starmap, zip_longest
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..config.schema import DataConfig
 from ..errors import UserError
 from ..model.token_origin import verify_tokenizer_metadata
 from ..model.tokens import TokenizedSequence, TokenizerAdapter
 from ..text.corpus import Corpus, open_corpus
-from ..text.documents import CHARS_PER_TOKEN, Chat, Document, count_feature_tokens
+from ..text.documents import CHARS_PER_TOKEN, Chat, Document, count_characters, count_feature_tokens
 from ..text.overlap import CorpusOverlap, find_overlap, is_minor_overlap
 from ..text.passages import split_document, wrap_passage
 from ..text.provenance import TrainingCorpusInfo, is_local, resolve_source, sample_digests
@@ -170,8 +170,12 @@ class HeldOutText:
         """Mix local sources in proportion to size, then interleave them with streamed ones, whose size is unknown."""
         samples = [(part.corpus.is_streamed, self._sample_source(part, split, token_count)) for part in self.parts]
         local = heapq.merge(*(passages for is_streamed, passages in samples if not is_streamed), key=itemgetter(0))
-        interleaved = zip_longest(local, *(passages for is_streamed, passages in samples if is_streamed))
-        return filter(None, chain.from_iterable(interleaved))
+        return self.interleave([local, *(passages for is_streamed, passages in samples if is_streamed)])
+
+    @staticmethod
+    def interleave(sources: Iterable[Iterable[Any]]) -> Iterator[Any]:
+        """Take one item from each of `sources` in turn, so that a short prefix covers the most of them."""
+        return filter(None, chain.from_iterable(zip_longest(*sources)))
 
     def sample_documents(self, expected_tokens: int) -> Iterator[Document]:
         """Yield whole documents, ordered so that any prefix is a sample of all the text."""
@@ -195,7 +199,26 @@ class HeldOutText:
         data = self.data_config if self.wraps_as_training else DataConfig()
         passages = self._sample_passages(partial(split_document, context=context), token_count)
         while chunk := [wrap_passage(text, cursor, data) for cursor, *_, text in islice(passages, TOKENIZE_CHUNK_SIZE)]:
-            is_chats = all(isinstance(passage, Chat) for passage in chunk)
-            assistant_only = self.data_config.chat_tokens == "assistant" and is_chats
-            for windows in self.tokens.tokenize_passages(chunk, context, assistant_only):
-                yield from (window for window in windows if len(window.ids) > 1)
+            yield from (window for window in self._tokenize_passages(chunk, context) if len(window.ids) > 1)
+
+    def _tokenize_passages(self, passages: list[Document], context: int) -> Iterator[TokenizedSequence]:
+        is_chats = all(isinstance(passage, Chat) for passage in passages)
+        assistant_only = self.data_config.chat_tokens == "assistant" and is_chats
+        return chain.from_iterable(self.tokens.tokenize_passages(passages, context, assistant_only))
+
+    def sample_windows(self, context: int, token_count: int) -> list[tuple[int, TokenizedSequence]]:
+        """Return (document index, unwrapped sequence) pairs of about `token_count` tokens, from many documents."""
+        by_document, windows, char_count = [], [], 0
+        for index, document in enumerate(self.sample_documents(token_count)):
+            passages = split_document(document, context)
+            by_document.append([(index, passage) for passage in passages])
+            char_count += sum(map(count_characters, passages[:1]))
+            if char_count >= token_count * CHARS_PER_TOKEN:
+                break
+        for index, passage in self.interleave(by_document):
+            for window in self._tokenize_passages([passage], context):
+                windows.append((index, window))
+                token_count -= len(window.ids)
+            if token_count <= 0:
+                break
+        return windows

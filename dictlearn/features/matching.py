@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from scipy import sparse
 
 from ..dictionary.module import Dictionary
@@ -14,9 +13,10 @@ from ..errors import UserError
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence
 from ..progress import ProgressBar
+from ..stats.correlation import Moments
 from .encoding import encode_batch
 from .ids import Feature
-from .weights import TopKResult, compute_top_scores
+from .weights import TopKResult, find_nearest_decoders, merge_top_scores
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -51,22 +51,16 @@ def _find_nearest_decoders(source: Dictionary, target: Dictionary) -> TopKResult
     """
     parts = []
     for group, span in enumerate(ProgressBar("Comparing decoders", source.spec.decoder.spans, unit="layer")):
-        cosines = [np.full((source.spec.features, CANDIDATE_COUNT), -np.inf, np.float32)]
-        columns = [np.zeros((source.spec.features, CANDIDATE_COUNT), int)]
+        connections_by_slot: dict[int, list[tuple[int, int]]] = {span[0]: []}
         for target_group, target_span in enumerate(target.spec.decoder.spans):
             target_slots = {target.spec.writes[slot]: slot for slot in target_span}
-            if (slot := next((slot for slot in span if source.spec.writes[slot] in target_slots), None)) is None:
-                continue
-            source_decoders = torch.nn.functional.normalize(source.get_decoder_vectors(group, slot))
-            target_decoders = torch.nn.functional.normalize(
-                target.get_decoder_vectors(target_group, target_slots[source.spec.writes[slot]])
-            )
-            (nearest,) = compute_top_scores(source_decoders, target_decoders.to(source_decoders), CANDIDATE_COUNT)
-            cosines.append(nearest.values)
-            columns.append(nearest.indices + target_group * target.spec.features)
-        cosine, column = np.concatenate(cosines, 1), np.concatenate(columns, 1)
-        best = np.argsort(-cosine, axis=1, kind="stable")[:, :CANDIDATE_COUNT]
-        parts.append((np.take_along_axis(cosine, best, 1), np.take_along_axis(column, best, 1)))
+            if (slot := next((slot for slot in span if source.spec.writes[slot] in target_slots), None)) is not None:
+                connections_by_slot.setdefault(slot, []).append((target_group, target_slots[source.spec.writes[slot]]))
+        results = [
+            find_nearest_decoders(source.get_decoder_vectors(group, slot), target, connections, CANDIDATE_COUNT)
+            for slot, connections in connections_by_slot.items()
+        ]
+        parts.append(merge_top_scores(results, CANDIDATE_COUNT))
     return TopKResult(*map(np.concatenate, zip(*parts)))
 
 
@@ -79,9 +73,8 @@ def _compute_correlations(matrices: Iterable[sparse.csr_array], left: np.ndarray
         token_count += matrix.shape[0]
         sums, squares = sums + by_column.sum(0), squares + by_column.power(2).sum(0)
         products = products + (by_column[:, left] * by_column[:, right]).sum(0)
-    centred_norms = np.sqrt(np.maximum(squares - sums**2 / token_count, 0))
-    centred_norms[centred_norms == 0] = np.nan
-    return (products - sums[left] * sums[right] / token_count) / (centred_norms[left] * centred_norms[right])
+    moments = Moments(sums / token_count, squares / token_count)
+    return moments.select(left).correlate(moments.select(right), products / token_count)
 
 
 def _select_candidates(nearest: TopKResult, correlation: np.ndarray) -> np.ndarray:

@@ -1,10 +1,12 @@
 """Statistics computed from decoder weights alone: direct logit effects and nearest neighbours."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from dictlearn_kernels import linear
 
@@ -100,3 +102,25 @@ def find_neighbours(dictionary: Dictionary, count: int) -> TopKResult:
         cosines, indices = (np.take_along_axis(array, order, 1) for array in nearest)
         parts.append((cosines, indices + group * spec.features))
     return TopKResult(*map(np.concatenate, zip(*parts)))
+
+
+def find_nearest_decoders(
+    vectors: Tensor, dictionary: Dictionary, connections: Iterable[tuple[int, int]], count: int
+) -> TopKResult:
+    """Return the cosines and flat indices, [vectors, count], of the decoders nearest to each of `vectors`.
+
+    Args:
+        connections: The (group, slot) of each decoder matrix to search. A missing result has the cosine −∞.
+    """
+    nearest = TopKResult(np.full((len(vectors), count), -np.inf, np.float32), np.zeros((len(vectors), count), int))
+    for group, slot in connections:
+        decoders = normalize(dictionary.get_decoder_vectors(group, slot))
+        ((cosines, indices),) = compute_top_scores(normalize(vectors).to(decoders), decoders, count)
+        nearest = merge_top_scores([nearest, TopKResult(cosines, indices + group * dictionary.spec.features)], count)
+    return nearest
+
+
+def merge_top_scores(results: Sequence[TopKResult], count: int) -> TopKResult:
+    values, indices = (np.hstack(parts) for parts in zip(*results))
+    best = np.argsort(-values, axis=1, kind="stable")[:, :count]
+    return TopKResult(np.take_along_axis(values, best, 1), np.take_along_axis(indices, best, 1))

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from analysis.data.columns import FeatureColumns
 from analysis.data.labelling import generate_batches, get_token_ids, pad_label
 from analysis.families.causal import sample_frequency_matched_controls
-from analysis.geometry.overlay import compute_weighted_r2
 from analysis.line_breaking.logit_gradients import LogitGradients
 from analysis.line_breaking.task import NEXT_WORD_SLOPE
 from analysis.line_breaking.vocabulary import classify_tokens
 from analysis.stats.effects import InterventionEvaluator, estimate_metric
-from analysis.stats.intervals import Estimate
+from analysis.stats.means import compute_weighted_r2
 from analysis.tasks import WRAPPED
 from dictlearn import Features
+from dictlearn.features.columns import FeatureColumns
+from dictlearn.stats.intervals import Estimate
 from support import make_passages, random_dictionary
 
 

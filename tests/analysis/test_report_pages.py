@@ -8,7 +8,6 @@ from scipy import sparse
 
 from analysis.commands import run_analysis
 from analysis.data.chunks import FeatureChunk
-from analysis.data.columns import FeatureColumns
 from analysis.data.variables import Axis
 from analysis.families import concept_report as sensitivity
 from analysis.families.concepts import SensitivityResult
@@ -21,8 +20,9 @@ from analysis.families.study import _build_findings
 from analysis.line_breaking import discovery_report as discovery
 from analysis.line_breaking.discovery import Comparison, DiscoveryResult
 from analysis.line_breaking.families import CATALOG, FAMILIES
-from analysis.stats.intervals import Estimate
 from analysis.tasks import WRAPPED
+from dictlearn.features.columns import FeatureColumns
+from dictlearn.stats.intervals import Estimate
 from support import make_effects, random_dictionary, wait_for_plot
 
 DEPTH = Family(

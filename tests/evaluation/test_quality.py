@@ -16,12 +16,12 @@ from dictlearn.dictionary.spec import KINDS
 from dictlearn.errors import UserError
 from dictlearn.evaluation.absorption import FirstLetterProbe
 from dictlearn.evaluation.agreement import compute_correlation_samples, measure_agreement
-from dictlearn.evaluation.concepts import build_context_dataset, build_labelled_dataset
-from dictlearn.evaluation.intervals import Bootstrap, Skipped
+from dictlearn.evaluation.concepts import Skipped, build_context_dataset, build_labelled_dataset
 from dictlearn.evaluation.labelled_files import LabelledTexts, read_labelled_texts
 from dictlearn.evaluation.probing import ProbingTask, compute_auc_samples, project_principal_components
 from dictlearn.evaluation.representations import RandomFeatures, SiteFeatures, represent_dataset
 from dictlearn.model.language_model import LanguageModel
+from dictlearn.stats.intervals import Bootstrap
 from support import random_dictionary, read_prose, wait_for_plot
 
 LETTERS = np.array([*"abcd"])

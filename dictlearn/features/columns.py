@@ -1,10 +1,29 @@
-"""The features of several dictionaries as the columns of one matrix."""
+"""Feature activations as a sparse matrix, [tokens, columns], and the features that its columns stand for."""
 
 from collections.abc import Mapping
 
 import numpy as np
+from scipy import sparse
+from torch import Tensor
 
-from dictlearn import Dictionary, Feature
+from ..dictionary.module import Dictionary
+from ..dictionary.spec import DictionarySpec
+from .ids import Feature
+
+
+def to_csr_matrix(acts: Tensor, keep_mask: np.ndarray | None = None) -> sparse.csr_array:
+    """Convert the result of `Dictionary.encode`, whose tokens are those of `keep_mask`. The other rows are empty."""
+    token, group, feature = acts.indices().cpu().numpy()
+    rows, row_count = (token, len(acts)) if keep_mask is None else (np.flatnonzero(keep_mask)[token], len(keep_mask))
+    indptr = np.searchsorted(rows, np.arange(row_count + 1)).astype(np.int32)
+    columns = (group * acts.shape[2] + feature).astype(np.int32)
+    return sparse.csr_array((acts.values().cpu().numpy(), columns, indptr), (row_count, acts.shape[1] * acts.shape[2]))
+
+
+def split_columns(spec: DictionarySpec, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Convert the columns of one dictionary to (blocks, feature indices)."""
+    groups, indices = np.divmod(columns, spec.features)
+    return np.array(spec.feature_layers)[groups], indices
 
 
 class FeatureColumns:

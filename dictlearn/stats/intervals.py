@@ -1,14 +1,21 @@
-"""95% confidence intervals, with source documents as the independent units.
+"""95% confidence intervals, over independent units such as documents.
 
-The standard error is a leave-one-document-out jackknife, and the quantile is from Student's t. With a dozen documents
-of unequal size, the usual cluster-robust variance with 1.96 would cover much less than 95%.
+The standard error is a jackknife, or for statistics that are not functions of sums a bootstrap, and the quantile is
+from Student's t. With a dozen documents of unequal size, the cluster-robust variance with 1.96 would cover far less.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
+
+RESAMPLE_COUNT = 200
+
+
+def compute_error(standard_error: Any, unit_count: Any) -> Any:
+    """Return the half-width of a 95% interval."""
+    return stats.t.ppf(0.975, np.maximum(unit_count - 1, 1)) * standard_error
 
 
 class Jackknife(NamedTuple):
@@ -40,7 +47,7 @@ class Jackknife(NamedTuple):
     @property
     def error(self) -> np.ndarray:
         """The half-width of the 95% confidence interval."""
-        return stats.t.ppf(0.975, np.maximum(self.document_count - 1, 1)) * self.standard_error
+        return compute_error(self.standard_error, self.document_count)
 
     def list_estimates(self) -> list["Estimate"]:
         return [*map(Estimate, self.value.tolist(), self.error.tolist())]
@@ -76,5 +83,42 @@ class Estimate(NamedTuple):
     def __neg__(self) -> "Estimate":
         return Estimate(-self.value, self.error)
 
+    def __format__(self, spec: str) -> str:
+        """Format as "value ± error". `spec` applies to both, and its sign option to the value alone."""
+        spec = spec or "+z.3f"
+        return format(self.value, spec) + (f" ± {self.error:{spec.lstrip('+')}}" if np.isfinite(self.error) else "")
+
     def __str__(self) -> str:
-        return f"{self.value:+z.3f} ± {self.error:.3f}" if np.isfinite(self.error) else f"{self.value:+z.3f}"
+        return format(self)
+
+
+class Bootstrap:
+    """Seeded resamples of the units. Statistics of the same `units` are paired, so they can be subtracted.
+
+    Args:
+        units: Each example's unit id, [examples].
+
+    Attributes:
+        unit_indices: Each example's column in `counts`, [examples].
+        counts: How often each unit is drawn, [1 + resamples, units]. Row 0 is the original sample.
+    """
+
+    def __init__(self, units: np.ndarray) -> None:
+        distinct, self.unit_indices = np.unique(units, return_inverse=True)
+        self.unit_count = count = len(distinct)
+        draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLE_COUNT)
+        self.counts = np.vstack([np.ones(count), draws])
+
+    def compute_means(self, values: np.ndarray, mask: np.ndarray | bool = True) -> np.ndarray:
+        """Return the mean of `values`, [examples], over `mask` in each sample, [1 + resamples]. NaN if it is empty."""
+        weights = np.broadcast_to(mask, values.shape)
+        sums, totals = (self.counts @ np.bincount(self.unit_indices, part) for part in (values * weights, weights))
+        return sums / np.where(totals > 0, totals, np.nan)
+
+    def summarize_samples(self, samples: np.ndarray) -> Estimate:
+        """Return the estimate for `samples`, [1 + resamples]. Student's t widens the interval when units are few."""
+        resampled, freedom = samples[1:][np.isfinite(samples[1:])], self.unit_count - 1
+        if not freedom or len(resampled) < 2:
+            return Estimate(float(samples[0]), np.nan)
+        standard_error = resampled.std(ddof=1) * np.sqrt(self.unit_count / freedom)
+        return Estimate(float(samples[0]), float(compute_error(standard_error, self.unit_count)))
