@@ -7,6 +7,7 @@ import numpy as np
 
 from dictlearn import Features
 from dictlearn.features.columns import FeatureColumns
+from dictlearn.stats.controls import CONTROL_COUNT, POOL_SIZE, find_worst_control, sample_control_groups
 from dictlearn.stats.intervals import Estimate
 
 from ..data.chunks import FeatureChunk
@@ -15,15 +16,14 @@ from ..stats.effects import InterventionEffect, InterventionEvaluator
 from .definitions import Family
 from .membership import Candidate
 
-INTERVENTION_PASS_COUNT = 4  # forward passes over the intervention text, per family and dictionary
-CONTROL_POOL_SIZE = 5
+INTERVENTION_PASS_COUNT = 3 + CONTROL_COUNT  # forward passes over the intervention text, per family and dictionary
 
 
 class CausalEvidence(NamedTuple):
     """The effects of ablating and steering a family's members."""
 
     ablated: InterventionEffect  # all members ablated
-    control: InterventionEffect | None  # one non-member per member ablated, of the same layer; None if too few exist
+    control: InterventionEffect | None  # the worst of the sets of matched non-members; None if there is no such set
     control_frequency: float  # their activation count, as a fraction of the members'
     strongest: str  # the member with the largest effect, as layer/feature
     strongest_ablated: InterventionEffect
@@ -44,36 +44,27 @@ def count_activations(chunks: Iterable[FeatureChunk], label: str, column_count: 
 
 def sample_frequency_matched_controls(
     members: Sequence[int], excluded: Iterable[int], counts: np.ndarray, columns: FeatureColumns
-) -> list[int]:
-    """Sample one control feature for each member, from the same layer and with a similar activation count.
-
-    Each control is drawn without replacement from the `CONTROL_POOL_SIZE` eligible features with the closest log count.
-    The result is empty if a layer has fewer eligible features than members, since a smaller set is no matched control.
+) -> list[list[int]]:
+    """Sample sets with one control for each member, from the same layer and with a similar activation count.
 
     Args:
         members: Column indices of the members, which are not eligible as controls.
         excluded: Column indices of other features that are not eligible.
         counts: Activation counts, [columns].
     """
-    rng, controls = np.random.default_rng(0), []
-    is_available = np.ones(len(counts), bool)
-    is_available[[*excluded, *members]] = False
+    candidates, ineligible = [], [*excluded, *members]
     for member in sorted(members):  # The order of peaks depends on a cycle's origin.
-        layer_columns = columns.get_layer_columns(member)
-        eligible = layer_columns[is_available[layer_columns]]
-        if not len(eligible):
-            return []
+        eligible = np.setdiff1d(columns.get_layer_columns(member), ineligible)
         distance = np.abs(np.log1p(counts[eligible]) - np.log1p(counts[member]))
-        controls.append(int(rng.choice(eligible[np.argsort(distance, kind="stable")[:CONTROL_POOL_SIZE]])))
-        is_available[controls[-1]] = False
-    return controls
+        candidates.append(eligible[np.argsort(distance, kind="stable")[: len(members) + POOL_SIZE]].tolist())
+    return sample_control_groups(candidates)
 
 
 def measure_causal_effects(
     evaluator: InterventionEvaluator,
     columns: FeatureColumns,
     members: Sequence[Candidate],
-    controls: Sequence[int],
+    controls: Sequence[list[int]],
     counts: np.ndarray,
     family: Family,
 ) -> CausalEvidence:
@@ -95,16 +86,19 @@ def measure_causal_effects(
 
     member_columns = [member.column for member in members]
     ablated = measure_ablation(member_columns)
-    control = measure_ablation(controls) if controls else None
     metric = family.supports if family.supports and family.supports in ablated else evaluator.behaviour.loss.name
 
     def get_degradation(effect: InterventionEffect) -> Estimate:
         return -effect[metric] if metric == family.supports else effect[metric]
 
+    control, control_columns = None, []
+    if effects := [*map(measure_ablation, controls)]:
+        worst = find_worst_control(get_degradation(ablated), map(get_degradation, effects))
+        control, control_columns = effects[worst], controls[worst]
     return CausalEvidence(
         ablated=ablated,
         control=control,
-        control_frequency=float(counts[list(controls)].sum() / counts[member_columns].sum()),
+        control_frequency=float(counts[control_columns].sum() / counts[member_columns].sum()),
         strongest=str(strongest),
         strongest_ablated=measure_ablation([top_member.column]) if len(members) > 1 else ablated,
         strongest_steered=evaluator.measure_effect(features.steer({strongest: top_member.tuning.height}, token_ids)),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dictlearn import LanguageModel, UserError
 from dictlearn.cli import ProgressBar
+from dictlearn.stats.controls import CONTROL_COUNT, find_worst_control
 from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import HookPoint, Intervention
 
@@ -30,7 +31,7 @@ def sample_random_subspace(rank: int, d_model: int, seed: int = 0) -> np.ndarray
 
 
 class SubspaceAblation(NamedTuple):
-    """The effect of ablating a curve's principal subspace, and of ablating a random subspace of equal rank."""
+    """The effect of ablating a curve's principal subspace, and the worst of several random subspaces of equal rank."""
 
     rank: int
     subspace: InterventionEffect
@@ -66,9 +67,11 @@ def ablate_subspace(
         )
 
     basis = compute_principal_components(means)[:rank]
-    return SubspaceAblation(
-        rank=len(basis), subspace=measure_ablation(basis), random=measure_ablation(sample_random_subspace(*basis.shape))
-    )
+    effect = measure_ablation(basis)
+    controls = [
+        measure_ablation(sample_random_subspace(len(basis), len(centre), seed)) for seed in range(CONTROL_COUNT)
+    ]
+    return SubspaceAblation(len(basis), effect, controls[find_worst_control(effect.loss, (c.loss for c in controls))])
 
 
 class PatchingResult(NamedTuple):

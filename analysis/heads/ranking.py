@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dictlearn.cli import ProgressBar
+from dictlearn.stats.controls import sample_control_groups
 from dictlearn.toolkit import AttentionDecomposition, Head, HookPoint, Intervention
 
 from ..data.activation_store import ActivationStore
@@ -16,8 +17,6 @@ from ..data.behaviours import Behaviour, Predictions
 from ..data.labelling import LabelledSequence, build_token_mask, gather_labels, get_token_ids
 from ..stats.effects import InterventionEffect, InterventionEvaluator, compute_metric
 from ..stats.regression import DesignMatrix, RegressionTerms
-
-CONTROL_COUNT = 3
 
 
 def build_contrasts(terms: RegressionTerms, split: ActivationStore) -> tuple[np.ndarray, list[Tensor]]:
@@ -95,19 +94,12 @@ def select_top_heads(scores: np.ndarray, count: int) -> list[Head]:
     return [Head(*divmod(int(index), scores.shape[1])) for index in np.argsort(-scores, None)[:count]]
 
 
-def sample_control_heads(reference: Sequence[Head], head_count: int, seed: int) -> list[Head]:
-    """Sample one control head for each head in `reference`, from the same block and not in `reference`.
-
-    The result is empty if a block has too few other heads, since a smaller set is no matched control. `head_count` is
-    the number of heads per block.
-    """
-    rng, layers = np.random.default_rng(seed), [head.layer for head in reference]
-    candidates = {
-        layer: [Head(layer, h) for h in rng.permutation(head_count).tolist() if (layer, h) not in reference]
-        for layer in layers
-    }
-    controls = [head for layer, shuffled in candidates.items() for head in shuffled[: layers.count(layer)]]
-    return controls if len(controls) == len(reference) else []
+def sample_control_heads(reference: Sequence[Head], head_count: int) -> list[list[Head]]:
+    """Sample sets with one other head of the same block for each of `reference`. A block has `head_count` heads."""
+    order = np.random.default_rng(0).permutation(head_count).tolist()
+    return sample_control_groups(
+        [[Head(layer, h) for h in order if (layer, h) not in reference] for layer, _ in reference]
+    )
 
 
 class HeadAblation(NamedTuple):
@@ -144,9 +136,8 @@ def ablate_heads(
             edits[block.mixed_site] = partial(compute_delta, means, mask)
         return evaluator.measure_effect(evaluator.model.apply_intervention(Intervention(edits, range(len(blocks)))))
 
-    controls = [sample_control_heads(heads, blocks[0].head_count, seed) for seed in range(CONTROL_COUNT)]
-    distinct_controls = dict.fromkeys(tuple(sorted(control)) for control in controls if control)
+    controls = map(sorted, sample_control_heads(heads, blocks[0].head_count))
     effect = measure_ablation(heads)
-    control_effects = {" ".join(map(str, control)): measure_ablation(control) for control in distinct_controls}
+    control_effects = {" ".join(map(str, control)): measure_ablation(control) for control in controls}
     confirmed = all(effect.loss.exceeds_control(control.loss) for control in control_effects.values())
     return HeadAblation([*map(str, heads)], effect, control_effects, confirmed if control_effects else None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dictlearn import Feature, Features, UserError
 from dictlearn.cli import ProgressBar
+from dictlearn.stats.controls import sample_control_group
 from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import Graph, build_nodes
 
@@ -118,13 +119,15 @@ def _sample_control_roles(
         (BOUNDARY_ROLE, len(prompt.ids) - 1),
     ):
         candidates = [Feature(node.layer, node.index) for node in active if node.position == position]
-        for member in (feature for feature in candidates if feature in roles[role]):
-            if others := [
-                other for other in candidates if other.layer == member.layer and other not in members | control[role]
-            ]:
-                control[role].add(others[rng.integers(len(others))])
-            else:
-                unmatched_roles.add(role)
+        pools = [
+            [other for other in candidates if other.layer == member.layer and other not in members]
+            for member in candidates
+            if member in roles[role]
+        ]
+        group = sample_control_group([[pool[index] for index in rng.permutation(len(pool))] for pool in pools], rng)
+        control[role].update(group or ())
+        if group is None:
+            unmatched_roles.add(role)
     return control, unmatched_roles
 
 

@@ -226,7 +226,9 @@ def measure_counting_circuit(
     return CountingCircuit(
         r2={size: _score_count_probe(blocks, heads[:size], splits) for size in sizes},
         random_r2={
-            size: _score_count_probe(blocks, sample_control_heads(heads[:size], blocks[0].head_count, 0), splits)
+            size: _score_count_probe(
+                blocks, next(iter(sample_control_heads(heads[:size], blocks[0].head_count)), []), splits
+            )
             for size in sizes
         },
         counts=counts,

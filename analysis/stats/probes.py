@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import optimize, stats
+from scipy import stats
 from sklearn.linear_model import ridge_regression
 from torch import Tensor
 
+from dictlearn.stats.logistic import minimize_cross_entropy
+
 PENALTIES = np.array([1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0])  # Relative to a dimension's mean sum of squares.
-LOGISTIC_PENALTY = 1e-3
-GRADIENT_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-5}  # On the preconditioned gradient's largest element.
-CURVATURE = 0.05  # The Hessian at the optimum, relative to that at zero weights. It affects only the iteration count.
 
 
 def _sum_squares(y: np.ndarray) -> np.ndarray:
@@ -66,43 +65,12 @@ def fit_ridge(x: Tensor, y: np.ndarray) -> Probe:
     return Probe(weight.astype(np.float32), y.mean(0).ravel() - weight @ mean, validation_r2)
 
 
-def _minimize_cross_entropy(x: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the weight, [classes, width], and bias that minimize the mean cross-entropy plus the L2 penalty.
-
-    L-BFGS is preconditioned by the covariance of `x`, [tokens, width], which must be centred, and by the frequency of
-    each class. It converges in float32 first, which is faster, and then in float64, where rounding cannot stall it.
-    """
-    variances, axes = torch.linalg.eigh(x.T @ x / len(x))
-    inputs, token_indices = torch.nn.functional.pad(x @ axes, (0, 1), value=1), torch.arange(len(x))
-    penalties = np.r_[np.full(len(axes), LOGISTIC_PENALTY), 0]  # The last parameter of a class is its bias.
-    frequencies = np.bincount(classes) / len(x)
-    scales = (np.outer(frequencies, np.r_[variances.clamp(min=0), 1]) * CURVATURE + penalties) ** -0.5
-
-    def compute_loss(flat: np.ndarray, inputs: Tensor) -> tuple[float, np.ndarray]:
-        parameters = flat.reshape(scales.shape) * scales
-        log_p = (inputs @ torch.from_numpy(parameters).to(inputs).T).log_softmax(1)
-        loss = -float(log_p[token_indices, classes].double().mean()) + (penalties * parameters**2).sum() / 2
-        errors = log_p.clamp_(min=-50).exp_()  # Subnormal probabilities would slow the product down.
-        errors[token_indices, classes] -= 1
-        return loss, (((errors.T @ inputs).numpy() / len(x) + penalties * parameters) * scales).ravel()
-
-    flat = np.zeros(scales.size)
-    for dtype, tolerance in GRADIENT_TOLERANCES.items():
-        options = {"gtol": tolerance, "ftol": 0}
-        result = optimize.minimize(compute_loss, flat, (inputs.to(dtype),), "L-BFGS-B", jac=True, options=options)
-        flat = result.x
-    if not result.success:
-        raise RuntimeError(f"the logistic probe did not converge in {result.nit} iterations: {result.message}")
-    parameters = torch.from_numpy(flat.reshape(scales.shape) * scales)
-    return (parameters[:, :-1] @ axes.T).float(), parameters[:, -1].float()
-
-
 def fit_logistic(x: Tensor, classes: np.ndarray, class_count: int) -> Probe:
     """Fit a multinomial logistic probe on standardized inputs, for the classes 0 to class_count − 1."""
     mean, std = x.mean(0), x.std(0).clamp(min=1e-6)
     weight, bias = torch.zeros(class_count, x.shape[1]), torch.zeros(class_count)
     present, indices = torch.from_numpy(classes).unique(return_inverse=True)
-    weight[present], bias[present] = _minimize_cross_entropy(((x - mean) / std).double(), indices)
+    weight[present], bias[present] = minimize_cross_entropy(((x - mean) / std).double(), indices)
     return Probe((weight / std).numpy(), (bias - weight @ (mean / std)).numpy())
 
 

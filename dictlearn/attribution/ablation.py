@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import optimize, stats
+from scipy import stats
 from torch import Tensor
 
 from ..errors import UserError
@@ -17,12 +16,12 @@ from ..features.interventions import FeatureEdit, InterventionContext
 from ..model.attention import record_attention
 from ..model.sites import HookPoint
 from ..progress import ProgressBar
+from ..stats.controls import sample_control_group
 from .graph import Graph
 from .nodes import Node, build_nodes
 from .sources import FEATURE
 
 ABLATED_FEATURES = 20
-CONTROL_CANDIDATES = 5
 MAX_ACTIVATION_RATIO = 3.0  # A much weaker control has a smaller effect, whatever the feature means.
 
 PositionActivations = Mapping[int, Mapping[Feature, float]]  # The activations to set at each position.
@@ -75,26 +74,6 @@ def find_control_candidates(
             [other for other in sorted(ratios, key=ratios.__getitem__) if ratios[other] <= MAX_ACTIVATION_RATIO]
         )
     return candidates
-
-
-def sample_control_group(candidates: Sequence[Sequence[Node]], rng: np.random.Generator) -> list[Node] | None:
-    """Sample a distinct node from each list of `candidates`. Return None if no such assignment exists.
-
-    The first `CONTROL_CANDIDATES` of each list are preferred.
-    """
-    columns = {node: column for column, node in enumerate(dict.fromkeys(chain.from_iterable(candidates)))}
-    if len(columns) < len(candidates):
-        return None
-    costs = np.full((len(candidates), len(columns)), np.inf)
-    for row, nodes in enumerate(candidates):
-        penalties = np.arange(len(nodes)) // CONTROL_CANDIDATES * len(candidates)
-        costs[row, [columns[node] for node in nodes]] = rng.random(len(nodes)) + penalties
-    try:
-        assigned_columns = optimize.linear_sum_assignment(costs)[1]
-    except ValueError:  # Every assignment has an infinite cost.
-        return None
-    distinct_nodes = [*columns]
-    return [distinct_nodes[column] for column in assigned_columns]
 
 
 class InterventionResult(NamedTuple):

@@ -10,7 +10,8 @@ import torch
 from ..errors import UserError
 from ..features.ids import Feature
 from ..progress import ProgressBar
-from .ablation import PositionActivations, find_control_candidates, measure_intervention, sample_control_group
+from ..stats.controls import sample_control_group
+from .ablation import PositionActivations, find_control_candidates, measure_intervention
 from .graph import Graph
 from .nodes import Node, build_nodes
 

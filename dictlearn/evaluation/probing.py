@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from scipy import sparse
-from sklearn.linear_model import LogisticRegression
 
+from ..stats.correlation import Moments
 from ..stats.intervals import Bootstrap, Estimate
+from ..stats.logistic import minimize_cross_entropy
 from .concepts import select_training_examples
 
 FEATURE_COUNTS = 1, 5, 20
@@ -43,11 +45,12 @@ def rank_columns(matrix: Any, labels: np.ndarray) -> np.ndarray:
         The best column indices, [concepts, at most 20]. `matrix` may be sparse.
     """
     matrix = matrix.astype(np.float64)
-    mean_squares = (matrix * matrix).mean(0)
-    variances = mean_squares - matrix.mean(0) ** 2
-    deviations = np.sqrt(np.where(variances > 1e-12 * mean_squares, variances, np.inf))
-    covariances = (labels - labels.mean(1, keepdims=True)) @ matrix
-    return np.argsort(-np.abs(covariances) / deviations, kind="stable")[:, : max(FEATURE_COUNTS)]
+    label_moments = Moments.from_columns(labels.T.astype(np.float64)).select(np.s_[:, None])
+    correlations = Moments.from_columns(matrix).correlate(
+        label_moments, labels.astype(np.float64) @ matrix / labels.shape[1]
+    )
+    scores = np.nan_to_num(np.abs(correlations)).round(10)  # Rare features tie, and rounding must not order them.
+    return np.argsort(-scores, kind="stable")[:, : max(FEATURE_COUNTS)]
 
 
 def compute_auc_samples(scores: np.ndarray, labels: np.ndarray, bootstrap: Bootstrap) -> np.ndarray:
@@ -94,8 +97,8 @@ class ProbingTask:
         inputs = (columns - training.mean(0)) / np.where(training.std(0) > 0, training.std(0), np.inf)
         weights = np.zeros(inputs.shape[1])
         if inputs.any():
-            probe = LogisticRegression(class_weight="balanced", solver="newton-cholesky")
-            weights = probe.fit(inputs[self.is_training], labels[self.is_training]).coef_
+            examples = torch.from_numpy(inputs[self.is_training]), torch.from_numpy(labels[self.is_training]).long()
+            weights = minimize_cross_entropy(*examples, 2 / len(training), is_balanced=True)[0].diff(dim=0).numpy()
         scores = (inputs[~self.is_training] * weights).sum(1)  # unlike a matmul, gives equal rows equal scores
         return compute_auc_samples(scores, labels[~self.is_training], self.bootstrap)
 

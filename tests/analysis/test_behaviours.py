@@ -19,10 +19,11 @@ from analysis.geometry.report import _describe_layer_choice
 from analysis.geometry.shapes import fit_manifold, measure_shape
 from analysis.heads.ranking import attribute_behaviour
 from analysis.stats.effects import InterventionEvaluator
-from analysis.stats.probes import LOGISTIC_PENALTY, fit_logistic
+from analysis.stats.probes import fit_logistic
 from analysis.stats.readout import LinearProbeScores, run_linear_probes
 from analysis.tasks import Behaviour, Task, Tokens
 from dictlearn import UserError
+from dictlearn.stats.logistic import LOGISTIC_PENALTY
 from dictlearn.toolkit import AttentionDecomposition, HookPoint, Intervention, to_json_value
 from support import ROOT, make_passages, wait_for_plot
 

@@ -30,14 +30,15 @@ def test_estimate_covers_95_percent_with_unequal_documents(document_count):
 
 def test_controls_are_unused_and_match_layer_and_frequency():
     columns, counts = FeatureColumns({"d": random_dictionary(features=100)}), np.tile(1.1 ** np.arange(100), 3)
-    controls = sample_frequency_matched_controls([20, 21, 180], [19, 22, 179], counts, columns)
+    controls, *others = sample_frequency_matched_controls([20, 21, 180], [19, 22, 179], counts, columns)
+    assert len(others) == 2
     assert len(set(controls) - {19, 20, 21, 22, 179, 180}) == 3
     assert np.abs(np.array(controls) - [20, 21, 180]).max() <= 5
 
 
 def test_controls_are_empty_if_one_layer_has_too_few_non_members():
     columns, counts = FeatureColumns({"d": random_dictionary(features=4)}), np.ones(12)
-    assert len(sample_frequency_matched_controls([0, 1, 4], [], counts, columns)) == 3
+    assert len(sample_frequency_matched_controls([0, 1, 4], [], counts, columns)[0]) == 3
     assert sample_frequency_matched_controls([0, 1, 2, 4], [], counts, columns) == []
 
 

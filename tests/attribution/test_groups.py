@@ -12,10 +12,11 @@ from scipy import stats
 import dictlearn
 from dictlearn import UserError
 from dictlearn.attribution import graph_data
-from dictlearn.attribution.ablation import check_by_ablation, find_control_candidates, sample_control_group
+from dictlearn.attribution.ablation import check_by_ablation, find_control_candidates
 from dictlearn.cli import main
 from dictlearn.features.labels import FeatureLabel, locate_labels, save_labels
 from dictlearn.graph_viewer.page import format_check_summary
+from dictlearn.stats.controls import sample_control_group
 from support import random_dictionary
 
 PROMPTS = "the value of\nthe", "of the value\nof the value", "the the of value", "value of the of"
