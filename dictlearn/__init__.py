@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .training.config_resolution import load_config
     from .training.run import train
 
+__version__ = "0.4.0"
 __all__ = [
     "ActivationIterator",
     "Config",

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from . import __version__
 from .allocator import pause_gc
 from .config.parser import FIELDS, add_flags, parse_flags, parse_positive_int
 from .errors import UserError, make_unknown_name_error, run_command
@@ -99,6 +100,7 @@ def add_reading_flags(parser: argparse.ArgumentParser, tokens: int | None, text:
 def build_parser() -> argparse.ArgumentParser:
     """Build the argument parser. Each subcommand of this package stores its handler as `run`."""
     root = argparse.ArgumentParser("dictlearn", description="Train sparse dictionaries on language models.")
+    root.add_argument("--version", action="version", version=f"dictlearn {__version__}")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
     def add_command(handler: object, name: str, description: str) -> argparse.ArgumentParser:

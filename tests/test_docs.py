@@ -38,3 +38,9 @@ def test_cli_lists_and_runs_the_analyses(capsys):
             cli.main(arguments)
         output = capsys.readouterr().out
         assert all(word in output for word in expected)
+
+
+def test_version_is_that_of_the_newest_changelog_section(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out.split()[1] == re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0]
