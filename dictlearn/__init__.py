@@ -7,6 +7,7 @@ from .errors import UserError, require_posix
 
 if TYPE_CHECKING:
     from .activation_iterator import ActivationIterator
+    from .api.features import Features
     from .attribution.circuit import merge_graphs
     from .attribution.graph_data import load_graph
     from .attribution.group_effects import ablate_group, patch_group
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from .dictionary.module import Dictionary
     from .features.ids import Feature
     from .graph_viewer.command import write_graph_page
-    from .interface import Features
     from .model.language_model import LanguageModel
     from .training.config_resolution import load_config
     from .training.run import train
@@ -45,7 +45,7 @@ _MODULES = {
     "Config": "config.schema",
     "Dictionary": "dictionary.module",
     "Feature": "features.ids",
-    "Features": "interface",
+    "Features": "api.features",
     "LanguageModel": "model.language_model",
     "ablate_group": "attribution.group_effects",
     "load": "dictionary.loading",

@@ -35,6 +35,7 @@ API = {
     "analysis.find_families": "",
     "analysis.measure_geometry": "",
     "analysis.find_manifolds": "",
+    "analysis.find_heads": "",
 }
 
 

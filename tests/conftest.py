@@ -82,7 +82,7 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser):
+def open_page(browser):
     """A function that opens a local page offline. A script error, a dialog or a network request fails the test."""
     context, violations = browser.new_context(offline=True, viewport={"width": 1200, "height": 900}), []
 

@@ -134,7 +134,7 @@ def tiny_model(layout="gpt_neox", seed=0, **options):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config)).eval()
 
 
-def random_dictionary(kind="wcc", layers=(0, 1, 2), features=24, width=16, seed=0, model=None, **options):
+def create_random_dictionary(kind="wcc", layers=(0, 1, 2), features=24, width=16, seed=0, model=None, **options):
     """Create a dictionary with nonzero biases, unequal scales and one dead feature."""
     reads, writes = resolve_hook_points(kind, ModelConfig(), list(layers))
     models = (model.fingerprint if model else ModelFingerprint("some/model"),)

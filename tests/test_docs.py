@@ -1,6 +1,7 @@
 """The docs and the import rules agree with the source."""
 
 import ast
+import re
 import runpy
 
 import pytest

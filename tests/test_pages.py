@@ -24,12 +24,12 @@ def write_page(tmp_path, draw):
     return tmp_path / "page.html"
 
 
-def test_line_chart_fits_band_and_supports_isolate_zoom_export(tmp_path, visit):
+def test_line_chart_fits_band_and_supports_isolate_zoom_export(tmp_path, open_page):
     series = [
         {"name": INJECTION_TEXT, "x": [1, 4], "edges": [0, 3, 6], "y": [1.0, 2.0], "error": [5.0, 0.5]},
         {"name": "other", "x": [1, 4], "y": [0.0, 1.5]},
     ]
-    page = visit(write_page(tmp_path, lambda page: page.add_line_chart("Curves", "count", "mean", series)))
+    page = open_page(write_page(tmp_path, lambda page: page.add_line_chart("Curves", "count", "mean", series)))
     plot = wait_for_plot(page, "Curves")
     low, high = plot.evaluate("plot => plot.layout.yaxis.range")
     assert low <= -4 and high >= 6 and plot.evaluate("plot => plot.data[1].x") == [-0.5, 2.5, 2.5, 5.5]
@@ -50,19 +50,19 @@ def test_line_chart_fits_band_and_supports_isolate_zoom_export(tmp_path, visit):
     assert list(csv.reader(downloads["CSV"].decode().splitlines()))[1] == [f"'{INJECTION_TEXT}", "1", "1", "5", ""]
 
 
-def test_numbers_are_rounded_once(tmp_path, visit):
+def test_numbers_are_rounded_once(tmp_path, open_page):
     expected = {0.20554: "0.206", 0.205496: "0.205", 0.12349: "0.123", -0.0: "0", 1234.56: "1,235", -4e-4: "-0.0004"}
 
     def draw(page):
         page.add_table([{"value": value} for value in expected])
         page.add_line_chart("Curve", "x", "y", [{"name": "a", "x": [1], "y": [0.12349]}])
 
-    page = visit(write_page(tmp_path, draw))
+    page = open_page(write_page(tmp_path, draw))
     assert page.locator("td").all_inner_texts() == [*expected.values()]
     assert wait_for_plot(page, "Curve").evaluate("plot => plot.data[0].text[0]").endswith("y: 0.1235")
 
 
-def test_saved_chart_has_title_complete_legend_distinct_colours_and_own_name(tmp_path, visit):
+def test_saved_chart_has_title_complete_legend_distinct_colours_and_own_name(tmp_path, open_page):
     series = [{"name": f"3/{index}", "x": [0, 1], "y": [0, index]} for index in range(24)]
 
     def draw(page):
@@ -70,13 +70,13 @@ def test_saved_chart_has_title_complete_legend_distinct_colours_and_own_name(tmp
             page.add_heading(heading)
             page.add_line_chart(INJECTION_TEXT, "x", "y", series, note="A note.")
 
-    page, file_names = visit(write_page(tmp_path, draw)), set()
+    page, file_names = open_page(write_page(tmp_path, draw)), set()
     for button in page.get_by_role("button", name="SVG").all():
         with page.expect_download() as download:
             button.click()
         file_names.add(download.value.suggested_filename)
     download.value.save_as(tmp_path / "chart.svg")
-    image = visit(tmp_path / "chart.svg")
+    image = open_page(tmp_path / "chart.svg")
     assert len(file_names) == 3 and image.locator(".gtitle").text_content() == INJECTION_TEXT
     assert image.locator(".gtitle-subtitle").text_content() == "A page · WidthA note."
     for chart in image.locator("svg").first, wait_for_plot(page, "bold"):
@@ -87,10 +87,12 @@ def test_saved_chart_has_title_complete_legend_distinct_colours_and_own_name(tmp
         assert len({*chart.locator(".legend .js-line").evaluate_all("all => all.map(line => line.style.stroke)")}) == 24
 
 
-def test_3d_plot_hover_labels_point(tmp_path, visit):
+def test_3d_plot_hover_labels_point(tmp_path, open_page):
     points = np.array([[-1, -1, -1], [0, 0, 0], [1, 1, 1], [-1, 1, -1], [1, -1, 1]])
     series = {"name": "count", "points": points, "values": [10, 100, 30, 40, 50], "notes": [*"abcde"], "style": "cross"}
-    page = visit(write_page(tmp_path, lambda page: page.add_3d_plot("Helix", "count", [series | {"style": "line"}])))
+    page = open_page(
+        write_page(tmp_path, lambda page: page.add_3d_plot("Helix", "count", [series | {"style": "line"}]))
+    )
     scene = wait_for_plot(page, "Helix").locator("#scene").bounding_box()
     for offset in 1, 0:  # The point (0, 0, 0) is at the centre of the view.
         page.mouse.move(scene["x"] + scene["width"] / 2 + offset, scene["y"] + scene["height"] / 2)
@@ -98,19 +100,19 @@ def test_3d_plot_hover_labels_point(tmp_path, visit):
     assert page.locator(".hovertext").text_content() == "count: b"
 
 
-def test_charts_render_lazily_on_scroll(tmp_path, visit):
+def test_charts_render_lazily_on_scroll(tmp_path, open_page):
     def draw(page):
         for index in range(100):
             page.add_heatmap(f"Map {index}.", "x", "y", [1, 2], ["a"], [[index, np.nan]])
 
-    page = visit(write_page(tmp_path, draw))
+    page = open_page(write_page(tmp_path, draw))
     wait_for_plot(page, "Map 0.")
     assert page.locator(".js-plotly-plot").count() < 6
     assert wait_for_plot(page, "Map 99.").evaluate("plot => plot.data[0].z") == [[99, None]]
 
 
-def test_training_page_plots_metrics(tiny_run, visit):
-    page = visit(tiny_run / "training.html")
+def test_training_page_plots_metrics(tiny_run, open_page):
+    page = open_page(tiny_run / "training.html")
     assert page.title().endswith(dictlearn.load(tiny_run / "dictionaries/wcc-64").spec.models[0].name)
     curve = wait_for_plot(page, "FVU").evaluate("plot => plot.data[1].y")
     np.testing.assert_allclose(
@@ -126,7 +128,7 @@ def test_training_page_plots_metrics(tiny_run, visit):
         ("fixed", True, "No target L0 was set: flat, falling, noisy."),
     ],
 )
-def test_training_page_opens_with_target_and_convergence(tmp_path, visit, control, has_summary, l0_verdict):
+def test_training_page_opens_with_target_and_convergence(tmp_path, open_page, control, has_summary, l0_verdict):
     """Every FVU curve is flat during the decay, so only the earlier steps distinguish them."""
     steps, l0 = np.arange(1, 101), {"flat": 41.0, "falling": 52.0, "noisy": 39.0}
     fvu = {"flat": 0.2 + 0.001 * (-1) ** steps, "falling": 1 / steps.clip(1, 70), "noisy": 0.2 + 0.1 * (-1) ** steps}
@@ -145,7 +147,7 @@ def test_training_page_opens_with_target_and_convergence(tmp_path, visit, contro
         "some/model",
         tmp_path / "page.html",
     )
-    page = visit(tmp_path / "page.html")
+    page = open_page(tmp_path / "page.html")
     assert page.locator("noscript + p").inner_text() == (
         f"{l0_verdict} Converged: flat. Not converged, with the FVU still falling: falling. "
         "FVU too noisy to judge convergence: noisy."

@@ -80,19 +80,19 @@ class ReplacementModel:
         self._vector_cache: dict[int, SourceVectors] = {}
 
     def _check_supported(self) -> None:
-        spec, anatomy = self.spec, self.model.resolver
+        spec, resolver = self.spec, self.model.resolver
         if spec.kind not in SUPPORTED_KINDS:
             raise UserError(f"graphs are for the kinds {', '.join(SUPPORTED_KINDS)}, got kind={spec.kind!r}")
         if self.model.interventions.active:
             raise UserError("a graph describes the unchanged model; build it outside the intervention")
-        if any(anatomy.get_architecture(layer).extra_out for layer in self.layers):
+        if any(resolver.get_architecture(layer).extra_out for layer in self.layers):
             raise UserError(
                 f"the blocks of {type(self.model.module).__name__} add per-layer embeddings, so it has no graphs"
             )
         reads, writes = spec.reads[0], spec.writes[0]
-        mlp = anatomy.blocks[writes.layer].get_submodule(anatomy.get_architecture(writes.layer).mlp)
+        mlp = resolver.blocks[writes.layer].get_submodule(resolver.get_architecture(writes.layer).mlp)
         is_path = "." in writes.hook and not writes.hook.endswith(":input")
-        self.before_post_norm = is_path and anatomy.get_module(writes) is mlp
+        self.before_post_norm = is_path and resolver.get_module(writes) is mlp
         reads_before_mlp = reads.hook in ("resid_pre", "resid_mid", "mlp_normed", "mlp_in")
         is_transcoder = reads_before_mlp and (writes.hook == "mlp_out" or self.before_post_norm)
         is_autoencoder = reads == writes and (writes.is_stream or (writes.hook, spec.kind) == ("mlp_out", "sae"))

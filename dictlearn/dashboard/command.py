@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from ..api.features import RECORD_TOKENS, Features
 from ..errors import UserError
 from ..features.collection import LoadOptions
 from ..features.records import Records, require_records_path
-from ..interface import RECORD_TOKENS, Features
 from ..storage.outputs import create_output_directory, require_writable
 from .site import write_dashboard
 

@@ -32,10 +32,10 @@ class EncodeFunction(torch.autograd.Function):
     def backward(ctx: Any, d_acts: Tensor, d_active: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight, _ = ctx.saved_tensors
         d_pre, d_threshold = ctx.function.backward(ctx.code, d_acts.contiguous(), d_active)
-        pattern, wiring, d_x = ctx.code.pattern, LayerConnectivity.create_diagonal(len(x)), None
+        pattern, connectivity, d_x = ctx.code.pattern, LayerConnectivity.create_diagonal(len(x)), None
         if ctx.needs_input_grad[0]:
-            ctx.kernels.decode(pattern, d_pre, weight, wiring, d_x := torch.zeros_like(x))
-        d_weight = ctx.kernels.backward(pattern, d_pre, x, weight, wiring).grad
+            ctx.kernels.decode(pattern, d_pre, weight, connectivity, d_x := torch.zeros_like(x))
+        d_weight = ctx.kernels.backward(pattern, d_pre, x, weight, connectivity).grad
         d_threshold = None if d_threshold is None else pattern.sum_by_feature(d_threshold)
         return d_x, d_weight, pattern.sum_by_feature(d_pre), d_threshold, None, None, None
 
@@ -45,18 +45,23 @@ class DecodeFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, weight: Tensor, pattern: Pattern, wiring: LayerConnectivity, kernels: KernelDispatcher
+        ctx: Any,
+        values: Tensor,
+        weight: Tensor,
+        pattern: Pattern,
+        connectivity: LayerConnectivity,
+        kernels: KernelDispatcher,
     ) -> Tensor:
         ctx.save_for_backward(values := values.contiguous(), weight)
-        ctx.pattern, ctx.wiring, ctx.kernels = pattern, wiring, kernels
-        output = weight.new_zeros(wiring.slot_count, pattern.shape[1], weight.shape[-1])
-        kernels.decode(pattern, values, weight, wiring, output)
+        ctx.pattern, ctx.connectivity, ctx.kernels = pattern, connectivity, kernels
+        output = weight.new_zeros(connectivity.slot_count, pattern.shape[1], weight.shape[-1])
+        kernels.decode(pattern, values, weight, connectivity, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         values, weight = ctx.saved_tensors
-        result = ctx.kernels.backward(ctx.pattern, values, d_output.contiguous(), weight, ctx.wiring, dots=True)
+        result = ctx.kernels.backward(ctx.pattern, values, d_output.contiguous(), weight, ctx.connectivity, dots=True)
         return result.dots, result.grad, None, None, None
 
 

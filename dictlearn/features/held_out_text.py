@@ -106,7 +106,7 @@ class HeldOutText:
             logger.warning(f"The dictionary records no corpus, so {self.data_config.source} is read.")
         elif self.corpora[-1].is_source_missing:
             raise UserError(
-                f"the dictionary's corpus {self.data_config.source} is not there; pass a source with --text"
+                f"the dictionary's corpus {self.data_config.source} does not exist; pass a source with --text"
             )
         return self.data_config.source
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..dictionary.coder import DictionaryOutput
 from ..dictionary.incremental import NEGLIGIBLE_BANDWIDTH, IncrementalReconstruction
-from ..dictionary.module import Dictionary, DictionaryOutput
+from ..dictionary.module import Dictionary
 from ..evaluation.block_replay import BlockReplay
 from ..evaluation.splicing import SOFTMAX_ROWS, SpliceEvaluator, build_replacement_edits
 from ..model.language_model import PADDING_ID, LanguageModel

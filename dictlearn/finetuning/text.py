@@ -59,7 +59,7 @@ def open_training_corpus(
     if not text and not corpora:
         raise UserError(f"{directory} records no corpus; pass one with --text")
     if not text and corpora[-1].is_source_missing:
-        raise UserError(f"the dictionary's corpus {corpora[-1].data.source} is not there; pass a source with --text")
+        raise UserError(f"the dictionary's corpus {corpora[-1].data.source} does not exist; pass a source with --text")
     data = {"source": text, "context": read_spec(directory).context} if text else corpora[-1].settings
     settings = {f"data.{key}": value for key, value in data.items()} | ({"data.column": column} if column else {})
     config = parse_config(settings | {"dictionary.start": str(directory), "train.tokens": token_count})

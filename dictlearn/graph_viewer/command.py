@@ -4,6 +4,7 @@ import argparse
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from ..api.features import RECORD_TOKENS, Features
 from ..attribution.ablation import AblationCheck, check_by_ablation
 from ..attribution.graph import Graph
 from ..attribution.graph_data import EDGE_SHARE, NODE_SHARE, GraphData
@@ -13,7 +14,6 @@ from ..attribution.pruning import PrunedGraph
 from ..errors import UserError
 from ..features.collection import LoadOptions
 from ..features.ids import Feature
-from ..interface import RECORD_TOKENS, Features
 from ..pages import to_json_value
 from ..storage.files import write_json
 from ..storage.outputs import replace_results

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ..api.features import Features
 from ..attribution.ablation import AblationCheck
 from ..attribution.graph import Graph
 from ..attribution.pruning import PrunedGraph
-from ..interface import Features
 from ..pages import Page, to_script_json
 
 TITLE = "Attribution graph of"

@@ -37,20 +37,20 @@ class HookNameTranslator:
         self.model = model
 
     @cached_property
-    def anatomy(self) -> HookPointResolver:
+    def resolver(self) -> HookPointResolver:
         return HookPointResolver(loading.create_meta_module(loading.load_architecture(self.model)))
 
     @property
     def ignores_mean(self) -> bool:
         """Whether the model's norms subtract each token's mean. TransformerLens centres only such models."""
-        return not any("RMSNorm" in type(module).__name__ for module in self.anatomy.blocks[0].modules())
+        return not any("RMSNorm" in type(module).__name__ for module in self.resolver.blocks[0].modules())
 
     @property
     def embedding_hook(self) -> str:
         """The hook point of the token embeddings: resid_pre, or the embedding module if positions are learned."""
         return (
-            self.anatomy.get_module_path(self.anatomy.module.get_input_embeddings())
-            if self.anatomy.has_learned_positions
+            self.resolver.get_module_path(self.resolver.module.get_input_embeddings())
+            if self.resolver.has_learned_positions
             else "resid_pre"
         )
 
@@ -60,16 +60,16 @@ class HookNameTranslator:
             return "resid_pre" if is_input else "resid"
         if path == "mlp" and is_input:
             return "mlp_in"
-        children = dict(self.anatomy.blocks[0].named_children())
+        children = dict(self.resolver.blocks[0].named_children())
         has_post_norm = any(row.mlp_post_norm in children for row in ARCHITECTURES)
         if (
             path == "mlp"
             and not has_post_norm
-            and self.anatomy.branch_scale == 1
-            and self.anatomy.config.model_type != "bloom"
+            and self.resolver.branch_scale == 1
+            and self.resolver.config.model_type != "bloom"
         ):
             return "mlp_out"
-        return f"{self.anatomy.get_module_path(self.anatomy.blocks)}.{{layer}}.{path}" + ":input" * is_input
+        return f"{self.resolver.get_module_path(self.resolver.blocks)}.{{layer}}.{path}" + ":input" * is_input
 
     def translate_lens_name(self, name: str | None) -> str | None:
         """Return the hook point for the TransformerLens hook `name`, or None if the name is unknown."""

@@ -4,11 +4,11 @@ import argparse
 
 import numpy as np
 
+from ..api.features import Features
 from ..errors import UserError
 from ..features.collection import LoadOptions
 from ..features.ids import Feature
 from ..features.labels import locate_labels, save_labels
-from ..interface import Features
 from ..storage.outputs import require_writable
 from .endpoint import Endpoint
 from .model_labels import build_cases, label_by_model, print_job_estimate

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from ..api.features import Features
 from ..errors import UserError
 from ..features.encoding import encode_batch
 from ..features.held_out_text import TextSources
-from ..interface import Features
 from ..model.tokens import TokenizedSequence
 from ..progress import ProgressBar
 

@@ -90,24 +90,24 @@ def hash_tokenizer(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
 
-def hash_weights(anatomy: HookPointResolver) -> str:
+def hash_weights(resolver: HookPointResolver) -> str:
     """Hash the first 4,096 values of the embedding and of each block's first matrix, rounded to bfloat16."""
-    modules = [anatomy.module.get_input_embeddings(), *anatomy.blocks]
+    modules = [resolver.module.get_input_embeddings(), *resolver.blocks]
     matrices = [next(weight for _, weight in iterate_weights(module) if weight.ndim > 1) for module in modules]
     sample = torch.cat([matrix.detach().flatten()[:4096].bfloat16().cpu() for matrix in matrices])
     return hashlib.sha256(sample.view(torch.int16).numpy().tobytes()).hexdigest()[:16]
 
 
 @torch.no_grad()
-def compute_weight_sketch(anatomy: HookPointResolver) -> str:
+def compute_weight_sketch(resolver: HookPointResolver) -> str:
     """Return "dtype:rows", where the rows are base64-encoded and dtype is the narrowest that represents the values.
 
     Each tensor has one row: its block index, element count, norm and random projections. A hash is unsuitable because
     rounding changes it, whereas rounding moves a projection by a known fraction of the norm.
     """
-    layers = {module: layer for layer, block in enumerate(anatomy.blocks) for module in block.modules()}
+    layers = {module: layer for layer, block in enumerate(resolver.blocks) for module in block.modules()}
     rows, dtypes = [], []
-    for module, weight in iterate_weights(anatomy.decoder, anatomy.module.get_output_embeddings()):
+    for module, weight in iterate_weights(resolver.decoder, resolver.module.get_output_embeddings()):
         rows.append([layers.get(module, -1), weight.numel(), *_project_weight(weight)])
         dtypes += [_detect_dtype(weight)] * (weight.ndim > 1)
     dtype = mode(dtypes)

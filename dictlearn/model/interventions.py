@@ -48,11 +48,11 @@ class Intervention:
 class InterventionManager:
     """The active interventions of one model, and the token masks of the current call."""
 
-    def __init__(self, anatomy: HookPointResolver, mask: TokenMask) -> None:
-        self.resolver, self.mask = anatomy, mask
+    def __init__(self, resolver: HookPointResolver, mask: TokenMask) -> None:
+        self.resolver, self.mask = resolver, mask
         self.active: list[Intervention] = []
         self.sink_masks: dict[int, Tensor] = {}  # Block index -> the unedited model's sink mask for the current call.
-        self._parameter_names = DecoderCall.get_parameter_names(anatomy.decoder)
+        self._parameter_names = DecoderCall.get_parameter_names(resolver.decoder)
         self._sink_cache: OrderedDict[tuple, dict[int, Tensor]] = OrderedDict()
         self._layers: set[int] = set()  # The blocks whose outputs are checked for sinks.
         self._verified_caches: set[tuple[type, bool]] = set()  # Each cache type, empty and not.

@@ -25,22 +25,26 @@ class Unembedding:
     """logits = cap(scale · W_U · project(norm(stream))). A model with any other formula raises UserError."""
 
     @torch.no_grad()
-    def __init__(self, anatomy: HookPointResolver, ids: Tensor) -> None:
+    def __init__(self, resolver: HookPointResolver, ids: Tensor) -> None:
         """Detect the final norm and the soft cap by comparison with the model's logits on `ids`, [1, tokens]."""
-        module, config = anatomy.module, anatomy.config
+        module, config = resolver.module, resolver.config
         streams: list[Tensor] = []
 
         def record_stream(stream: Tensor) -> Tensor:
             streams.append(stream[0].clone())
             return stream
 
-        with suspend_hooks(module), disable_compilation(), register_edit_hook(anatomy.blocks[-1], False, record_stream):
+        with (
+            suspend_hooks(module),
+            disable_compilation(),
+            register_edit_hook(resolver.blocks[-1], False, record_stream),
+        ):
             model_logits = module(input_ids=ids, use_cache=False).logits[0].float().cpu()
-        norms = [child for child in anatomy.decoder.children() if "Norm" in type(child).__name__]
+        norms = [child for child in resolver.decoder.children() if "Norm" in type(child).__name__]
         norms = [norm for norm in norms if all(weight.shape == streams[0].shape[1:] for weight in norm.parameters())]
         head = module.get_output_embeddings()
         self.weight, self.bias = read_weight(head), read_weight(head, "bias") if hasattr(head, "bias") else None
-        self.project = getattr(anatomy.decoder, "project_out", None)  # Present in OPT-350m.
+        self.project = getattr(resolver.decoder, "project_out", None)  # Present in OPT-350m.
         self.scale: float = (getattr(config, "logit_scale", None) or 1.0) / getattr(config, "logits_scaling", 1.0)
         tolerance = max(1e-3, 4 * torch.finfo(streams[0].dtype).eps) * model_logits.norm()
         is_matrix = self.weight.shape == (model_logits.shape[1], streams[0].shape[1]) or self.project is not None

@@ -42,31 +42,31 @@ def record_invalid_shard(run: RunDirectory, shard_index: int) -> None:
             write_json(checkpoint / "state.json", state)
 
 
-def restore_checkpoint(checkpoint: Path, learner: DictionaryTrainer) -> None:
-    """Load this rank's weights and optimizer state from `checkpoint` into `learner`, in place."""
-    directory, dictionary, shard = checkpoint / learner.name, learner.dictionary, learner.dictionary.shard
+def restore_checkpoint(checkpoint: Path, trainer: DictionaryTrainer) -> None:
+    """Load this rank's weights and optimizer state from `checkpoint` into `trainer`, in place."""
+    directory, dictionary, shard = checkpoint / trainer.name, trainer.dictionary, trainer.dictionary.shard
     dictionary.read_shard(directory)
-    reader = ShardedTensorReader(directory, "optimizer", learner.sharded_keys, dictionary.spec.features)
+    reader = ShardedTensorReader(directory, "optimizer", trainer.sharded_keys, dictionary.spec.features)
     if ENCODER_NORMS_KEY in reader.files[0].entries:
-        reader.read_into(learner.state, shard.features, shard.select_rows)
+        reader.read_into(trainer.state, shard.features, shard.select_rows)
     else:
-        read_full_moments(reader, learner)
-    if learner.optimizer.pool:
-        learner.optimizer.pool.read_moments(reader)
+        read_full_moments(reader, trainer)
+    if trainer.optimizer.pool:
+        trainer.optimizer.pool.read_moments(reader)
     if shard.remote_groups:  # The saved norms cover all matrices.
-        learner.optimizer.decoder_norms.copy_(shard.decoder.compute_norms(dictionary.w_dec))
+        trainer.optimizer.decoder_norms.copy_(shard.decoder.compute_norms(dictionary.w_dec))
 
 
-def collect_weights(learner: DictionaryTrainer) -> ShardContents:
+def collect_weights(trainer: DictionaryTrainer) -> ShardContents:
     """Return the contents of this rank's weights file. This is a collective."""
-    resharder = Resharder(learner.dictionary.shard, learner.mesh.layer_axis)
-    return resharder.collect_contents(learner.dictionary.state_dict(), SHARDED_NAMES)
+    resharder = Resharder(trainer.dictionary.shard, trainer.mesh.layer_axis)
+    return resharder.collect_contents(trainer.dictionary.state_dict(), SHARDED_NAMES)
 
 
-def _collect_state(learner: DictionaryTrainer) -> ShardContents:
-    shard, layer_axis = learner.dictionary.shard, learner.mesh.layer_axis
-    state = learner.state | {"norms": shard.start_norm_sum(learner.optimizer.decoder_norms, layer_axis)()}
-    return Resharder(shard, layer_axis).collect_contents(state, learner.sharded_keys, learner.pooled_state)
+def _collect_state(trainer: DictionaryTrainer) -> ShardContents:
+    shard, layer_axis = trainer.dictionary.shard, trainer.mesh.layer_axis
+    state = trainer.state | {"norms": shard.start_norm_sum(trainer.optimizer.decoder_norms, layer_axis)()}
+    return Resharder(shard, layer_axis).collect_contents(state, trainer.sharded_keys, trainer.pooled_state)
 
 
 class CheckpointWriter:
@@ -95,7 +95,7 @@ class CheckpointWriter:
     def _path(self) -> Path:
         return self.run.get_checkpoint_path(self.started_step)
 
-    def start_write(self, learners: list[DictionaryTrainer], state: dict[str, Any], copy: bool) -> None:
+    def start_write(self, trainers: list[DictionaryTrainer], state: dict[str, Any], copy: bool) -> None:
         """Start writing a checkpoint, after completing the previous one.
 
         Args:
@@ -107,16 +107,16 @@ class CheckpointWriter:
         self.started_step, self.start_time = state["step"], time.monotonic()
         directory = get_temporary_path(self._path)
 
-        files = [collect(learner) for learner in learners for collect in (collect_weights, _collect_state)]
+        files = [collect(trainer) for trainer in trainers for collect in (collect_weights, _collect_state)]
         files = [contents.copy_to_host() for contents in files] if copy else files
 
         def write_files() -> float:
             """Return the CPU seconds that a background write takes from a run on a CPU, or 0 without `copy`."""
             start_time = time.thread_time()
             with complete_exchanges(files):
-                for learner, weights, optimizer in zip(learners, files[0::2], files[1::2]):
-                    write_weights(directory / learner.name, learner.dictionary.spec, weights)
-                    write_shard(directory / learner.name, "optimizer", optimizer)
+                for trainer, weights, optimizer in zip(trainers, files[0::2], files[1::2]):
+                    write_weights(directory / trainer.name, trainer.dictionary.spec, weights)
+                    write_shard(directory / trainer.name, "optimizer", optimizer)
             if self.ranks.is_main_process:
                 write_json(directory / "state.json", {"format_version": RUN_FORMAT_VERSION, **state})
             sync_tree(directory)

@@ -135,7 +135,7 @@ def create_trainers(config: Config, layout: Layout, mesh: Mesh, sample: Batch) -
         scaling = ActivationNormalizer.from_sample(sample)
     scaling.normalize_batch(sample)
     fit_sample = Batch.from_tensors([stack[:, :FIT_TOKENS] for stack in sample.tensors])
-    learners = []
+    trainers = []
     for entry in expand_sweep(config, layout, mesh.world.world_size):
         dtype = torch.float32 if config.dictionary.start else get_state_dtype(config)  # A start is rescaled first.
         dictionary, target_l0 = _create_dictionary(entry, config, layout, mesh, dtype), entry.target_l0
@@ -147,28 +147,28 @@ def create_trainers(config: Config, layout: Layout, mesh: Mesh, sample: Batch) -
                 dictionary, scaling, sample, config.dictionary.threshold, target_l0, [config.seed, entry.seed]
             )
         dictionary.convert_matrices(get_state_dtype(config))
-        learners.append(DictionaryTrainer(entry.name, dictionary, config, target_l0, mesh))
+        trainers.append(DictionaryTrainer(entry.name, dictionary, config, target_l0, mesh))
         if not config.dictionary.start:
             with report_wait("Compiling the kernels"):
-                learners[-1].fit_decoder_scale(fit_sample)
-    return learners
+                trainers[-1].fit_decoder_scale(fit_sample)
+    return trainers
 
 
 def restore_trainers(
     config: Config, layout: Layout, mesh: Mesh, checkpoint: Path, state: dict[str, Any]
 ) -> list[DictionaryTrainer]:
     """Restore one trainer for each dictionary of the sweep from `checkpoint`, whose state.json is `state`."""
-    learners = []
+    trainers = []
     for entry in expand_sweep(config, layout, mesh.world.world_size):
         dictionary = _create_dictionary(entry, config, layout, mesh, get_state_dtype(config))
-        learners.append(DictionaryTrainer(entry.name, dictionary, config, entry.target_l0, mesh))
+        trainers.append(DictionaryTrainer(entry.name, dictionary, config, entry.target_l0, mesh))
     is_extended = config.step_count > (state["steps"] or config.step_count)
     with mesh.world.synchronize_errors():
-        for learner in ProgressBar("Reading the checkpoint", learners, unit="dictionary"):
-            checkpoints.restore_checkpoint(checkpoint, learner)
-            module = learner.dictionary  # Its dictionary.start may have been trained on other corpora.
+        for trainer in ProgressBar("Reading the checkpoint", trainers, unit="dictionary"):
+            checkpoints.restore_checkpoint(checkpoint, trainer)
+            module = trainer.dictionary  # Its dictionary.start may have been trained on other corpora.
             module.spec = replace(
-                module.spec, corpora=read_spec(checkpoint / learner.name).corpora or module.spec.corpora
+                module.spec, corpora=read_spec(checkpoint / trainer.name).corpora or module.spec.corpora
             )
-            learner.optimizer.warmup_start = state["step"] if is_extended else state["warm_from"]
-    return learners
+            trainer.optimizer.warmup_start = state["step"] if is_extended else state["warm_from"]
+    return trainers

@@ -55,23 +55,23 @@ class TrainingLoop:
         position = BufferState(*state["buffer"]) if state else BufferState(find_unread_position(config, source))
         self.buffer = ActivationBuffer(source, config, mesh, position, self.step)
         if checkpoint := writer.find_latest_checkpoint():
-            self.learners = restore_trainers(config, source.layout, mesh, checkpoint, state)
+            self.trainers = restore_trainers(config, source.layout, mesh, checkpoint, state)
             if self.step < config.step_count:
                 self.buffer.get_current_chunk()  # Rejects changed input tensors before anything is written.
         else:
-            self.learners = create_trainers(config, source.layout, mesh, self.buffer.sample_tokens(SAMPLE_TOKENS))
-        for learner in self.learners:
-            enable_replays(learner)
-        self.scaling = ActivationNormalizer.from_dictionary(self.learners[0].dictionary)
+            self.trainers = create_trainers(config, source.layout, mesh, self.buffer.sample_tokens(SAMPLE_TOKENS))
+        for trainer in self.trainers:
+            enable_replays(trainer)
+        self.scaling = ActivationNormalizer.from_dictionary(self.trainers[0].dictionary)
         self.checkpoints = CheckpointWriter(writer, ranks, self.step, estimate.state_bytes)
-        self.timers = [StepTimer(ranks.device) for _ in self.learners]
+        self.timers = [StepTimer(ranks.device) for _ in self.trainers]
         self.checked_repeats = False
 
     def run_training(self) -> dict[str, Any]:
         """Train to the last step, save the dictionaries and return the summary."""
         train = self.config.train
         # If dictionary.target_l0 is empty, the target was measured on dictionary.start.
-        target_l0 = self.config.dictionary.target_l0 or [self.learners[0].target_l0]
+        target_l0 = self.config.dictionary.target_l0 or [self.trainers[0].target_l0]
         self.writer.write_settings(self.config.override({"dictionary.target_l0": target_l0}))
         log = MetricsLogger(
             self.writer.metrics_file, self.config, self.ranks.is_main_process, self.step, self.metrics_bytes
@@ -81,12 +81,12 @@ class TrainingLoop:
                 batch = self._read_batch(log)
                 self.step += 1
                 results = []
-                for learner, timer in zip(self.learners, self.timers):
+                for trainer, timer in zip(self.trainers, self.timers):
                     with timer.measure_step():
-                        results.append(learner.step(batch, self.step))
+                        results.append(trainer.step(batch, self.step))
                 log.progress_bar.update()
                 if self.step == self.config.step_count or self.step % train.log_every == 0:
-                    log.write_rows([self._build_row(*args, batch) for args in zip(self.learners, self.timers, results)])
+                    log.write_rows([self._build_row(*args, batch) for args in zip(self.trainers, self.timers, results)])
             return self._finish_run(log)
 
     def _handle_events(self, log: MetricsLogger) -> None:
@@ -126,37 +126,37 @@ class TrainingLoop:
                 )
         return batch
 
-    def _make_divergence_error(self, learner: DictionaryTrainer) -> UserError:
+    def _make_divergence_error(self, trainer: DictionaryTrainer) -> UserError:
         self.checkpoints.finish_write()
         return UserError(
-            f"the loss of {learner.name} is not finite at step {self.step}; the last good checkpoint is step "
+            f"the loss of {trainer.name} is not finite at step {self.step}; the last good checkpoint is step "
             f"{self.checkpoints.saved_step}. Lower train.learning_rate"
         )
 
     def _build_row(
-        self, learner: DictionaryTrainer, timer: StepTimer, result: StepOutput, batch: Batch
+        self, trainer: DictionaryTrainer, timer: StepTimer, result: StepOutput, batch: Batch
     ) -> dict[str, Any]:
         """Return one row of metrics.jsonl. Raise UserError if the FVU is not finite."""
         fvu = self.mesh.average_sites(RunningFVU().add_batch(batch.targets, result.residual).fvu_by_site)
         if not math.isfinite(fvu):
-            raise self._make_divergence_error(learner)
-        dead_count = learner.reviver.is_dead.sum().item()
+            raise self._make_divergence_error(trainer)
+        dead_count = trainer.reviver.is_dead.sum().item()
         dead_count, candidate_count = self.ranks.all_reduce_sum(
             torch.tensor([dead_count, result.candidate_count])
         ).tolist()
         batch_size = self.config.batch_size
         return {
-            "dictionary": learner.name,
+            "dictionary": trainer.name,
             "step": self.step,
             "tokens": self.step * batch_size,
             "l0": float(result.l0),
             "fvu": fvu,
             "step_seconds": timer.pop_mean_seconds(),
-            "silent": dead_count / (learner.dictionary.spec.group_count * learner.dictionary.spec.features),
+            "silent": dead_count / (trainer.dictionary.spec.group_count * trainer.dictionary.spec.features),
             "candidates": candidate_count / batch_size,
             "sinks_dropped": self.buffer.sink_count,
             "outliers": self.buffer.outlier_count,
-            **{name: self.mesh.average_sites(value.flatten()) for name, value in learner.replicated_state.items()},
+            **{name: self.mesh.average_sites(value.flatten()) for name, value in trainer.replicated_state.items()},
         }
 
     def _record_position(self, dictionary: Dictionary) -> None:
@@ -169,20 +169,20 @@ class TrainingLoop:
         if self.step == self.checkpoints.started_step:
             return
         self.checkpoints.finish_write()
-        for learner in self.learners:
-            self._record_position(learner.dictionary)
-            tensors = [*learner.dictionary.parameters(), *learner.state.values(), *learner.pooled_state.values()]
+        for trainer in self.trainers:
+            self._record_position(trainer.dictionary)
+            tensors = [*trainer.dictionary.parameters(), *trainer.state.values(), *trainer.pooled_state.values()]
             if self.ranks.all_reduce_any(not all(tensor.sum().isfinite() for tensor in tensors)):
-                raise self._make_divergence_error(learner)
+                raise self._make_divergence_error(trainer)
         state = {
             "step": self.step,
             "steps": self.config.step_count,
-            "warm_from": self.learners[0].optimizer.warmup_start,
+            "warm_from": self.trainers[0].optimizer.warmup_start,
             "buffer": self.buffer.position,
             "history": self.source.state_dict(),
             "metrics_bytes": log.sync_file(),
         }
-        self.checkpoints.start_write(self.learners, state, copy)
+        self.checkpoints.start_write(self.trainers, state, copy)
 
     def _finish_run(self, log: MetricsLogger) -> dict[str, Any]:
         train = self.config.train
@@ -192,15 +192,15 @@ class TrainingLoop:
         self._begin_checkpoint(log, copy=False)
         self.checkpoints.finish_write()  # First, so that a failure in validation loses no step.
         held_out = self.source.read_validation_chunks(train.eval_tokens)
-        summary = validation.compute_validation_metrics(self.learners, held_out, self.scaling, self.config.batch_size)
+        summary = validation.compute_validation_metrics(self.trainers, held_out, self.scaling, self.config.batch_size)
         for metrics, corpus in product(summary.values(), self.source.layout.corpora):
             metrics["text"] = corpus.strip_source_path().data.source
         usable = {}
-        for learner in self.learners:
-            fvu = summary.get(learner.name, {}).get("fvu_without_outliers")
-            if reason := validation.get_divergence_reason(learner, self.writer.metrics_file, fvu):
-                summary.setdefault(learner.name, {})["ruined"] = reason
+        for trainer in self.trainers:
+            fvu = summary.get(trainer.name, {}).get("fvu_without_outliers")
+            if reason := validation.get_divergence_reason(trainer, self.writer.metrics_file, fvu):
+                summary.setdefault(trainer.name, {})["ruined"] = reason
             else:
-                usable[learner.name] = learner.dictionary.spec, collect_weights(learner)
+                usable[trainer.name] = trainer.dictionary.spec, collect_weights(trainer)
         self.writer.write_results(usable, summary, self.source.state_dict())
         return summary

@@ -17,7 +17,7 @@ from analysis.line_breaking.families import FAMILIES
 from analysis.line_breaking.task import LINE_WIDTH, NEXT_WORD_SLOPE
 from analysis.tasks import WRAPPED, Behaviour, Task, Tokens
 from dictlearn import Features, UserError
-from support import ROOT, make_passages, random_dictionary, read_prose, write_rows
+from support import ROOT, create_random_dictionary, make_passages, read_prose, write_rows
 
 
 def make_task(label_name):
@@ -25,7 +25,7 @@ def make_task(label_name):
 
 
 def test_every_built_in_label_name_is_rejected_or_keeps_the_custom_values(tiny):
-    collection = Features(random_dictionary(width=32, model=tiny), tiny).collection
+    collection = Features(create_random_dictionary(width=32, model=tiny), tiny).collection
     (chunk,) = encode_batches(collection, WRAPPED, generate_batches(tiny, WRAPPED, make_passages()[3:], 1))
     rejected_names = set()
     for name in chunk.labels:

@@ -234,7 +234,7 @@ def test_months_example_labels_months_and_scores_answer():
     assert (labels["month"][-3] + 1) % 12 == labels["month"][-1] and np.isnan(labels["month"][-2])
 
 
-def test_commands_measure_only_custom_variables_by_their_behaviour(tiny_directory, tmp_path, visit, capsys):
+def test_commands_measure_only_custom_variables_by_their_behaviour(tiny_directory, tmp_path, open_page, capsys):
     (families_path := tmp_path / "own.py").write_text(FAMILIES_SOURCE)
     flags = ["--model", str(tiny_directory), "--families", str(families_path), "--tokens", "4k", "--only"]
     run_analysis("geometry", [*flags, "cyclic", "categorical", "--layers", "0", "--out", str(tmp_path / "g")])
@@ -245,7 +245,7 @@ def test_commands_measure_only_custom_variables_by_their_behaviour(tiny_director
     assert {"cyclic", "categorical"} < results.keys() and not {"character_count", "performance"} & results.keys()
     assert [*json.loads((tmp_path / "m/mechanisms.json").read_text())["behaviours"]] == ["cyclic"]
 
-    page = visit(tmp_path / "g/report.html")
+    page = open_page(tmp_path / "g/report.html")
     assert page.locator("main p").first.inner_text() == output.splitlines()[0]
     plot = wait_for_plot(page, "Mean activation at each value")
     x = plot.evaluate("plot => plot.data[0].x")

@@ -11,10 +11,10 @@ from analysis.line_breaking.discovery import _compare_fields, run_discovery
 from analysis.line_breaking.discovery_report import build_report
 from analysis.line_breaking.graph_metrics import find_paths, measure_pairing
 from dictlearn import Feature, Features
+from dictlearn.api.prompts import NextToken
 from dictlearn.attribution.nodes import Node
 from dictlearn.attribution.qk import ScoreSide
 from dictlearn.features.labels import FamilyMembership
-from dictlearn.interface import NextToken
 from support import make_passages
 
 ROLES = {"count": {Feature(0, 1)}, "width": {Feature(0, 2)}, "boundary": {Feature(2, 3)}}

@@ -17,7 +17,7 @@ from analysis.families.verdicts import format_headline
 from analysis.line_breaking.vocabulary import classify_tokens
 from analysis.stats.effects import InterventionEvaluator
 from analysis.tasks import WRAPPED
-from support import PYTHIA, ROOT, random_dictionary, read_prose, wait_for_plot
+from support import PYTHIA, ROOT, create_random_dictionary, read_prose, wait_for_plot
 
 HTML_INJECTION = "</script><img/src=x/onerror=alert(1)><b>"
 MAIN_FAMILIES = ["character_count", "line_width", "boundary", "break_predictor", "break_suppressor"]
@@ -87,8 +87,11 @@ def test_families_command_finds_causal_count_and_width_features(pythia_run):
 
 
 @pytest.mark.slow
-def test_families_report_matches_json(pythia_run, visit):
-    page, results = visit(pythia_run / "families" / "report.html"), read_results(pythia_run / "families", "families")
+def test_families_report_matches_json(pythia_run, open_page):
+    page, results = (
+        open_page(pythia_run / "families" / "report.html"),
+        read_results(pythia_run / "families", "families"),
+    )
     cards = page.locator(".card")
     assert cards.count() == 4 and cards.last.bounding_box()["y"] < 700
     assert "planted members" in cards.last.inner_text() and "by ablation" in cards.nth(1).inner_text()
@@ -110,7 +113,7 @@ def test_find_families_respects_token_limit_and_reports_low_power(pythia_run):
 
 
 @pytest.mark.slow
-def test_geometry_command_overlays_family_on_manifold(pythia_run, tmp_path, visit, monkeypatch):
+def test_geometry_command_overlays_family_on_manifold(pythia_run, tmp_path, open_page, monkeypatch):
     monkeypatch.setattr("analysis.geometry.interventions.TARGETS", 2)  # only the first and last target are asserted
     run_analysis(
         "geometry",
@@ -122,18 +125,18 @@ def test_geometry_command_overlays_family_on_manifold(pythia_run, tmp_path, visi
     assert widest < min(0, narrowest)  # patching in a larger width makes a newline less likely
     assert max(result["overlay"]["rebuilt"] for result in (count, width) if result["overlay"]) > 0
     assert all(result["overlay"]["rebuilt"] <= 1 for result in (count, width) if result["overlay"])
-    page = visit(tmp_path / "report.html")
+    page = open_page(tmp_path / "report.html")
     assert f"after block {count['layer']} with R² {count['r2'][str(count['layer'])]:.2f}" in page.inner_text("main")
     assert wait_for_plot(page, "Mean activation at each value").evaluate("plot => plot.data[0].x") == [
         point[0] for point in count["manifold"]["points"]
     ]
 
 
-def test_mechanisms_command_renders_report(tiny_directory, tmp_path, visit):
+def test_mechanisms_command_renders_report(tiny_directory, tmp_path, open_page):
     run_analysis("mechanisms", ["--model", str(tiny_directory), "--tokens", "24k", "--out", str(tmp_path / "m")])
     results = read_results(tmp_path / "m", "mechanisms")
     assert max(results["errors"].values()) < 1e-4 and len(results["illusions"]["probability"]) == 180
-    assert visit(tmp_path / "m" / "report.html").locator("figure").count() > 10
+    assert open_page(tmp_path / "m" / "report.html").locator("figure").count() > 10
 
 
 def test_families_command_finds_no_line_end_features_in_untrained_model(tiny_run, tmp_path):
@@ -147,7 +150,7 @@ def test_families_command_finds_no_line_end_features_in_untrained_model(tiny_run
 
 @pytest.mark.parametrize("kind", ["sae", "transcoder", "clt", "strict", "acausal", "diff"])
 def test_families_command_supports_every_dictionary_kind(tiny, tmp_path, kind):
-    dictionary = random_dictionary(kind, width=32, model=tiny)
+    dictionary = create_random_dictionary(kind, width=32, model=tiny)
     dictionary.spec = type(dictionary.spec)(
         **vars(dictionary.spec) | {"models": dictionary.spec.models * (1 + (kind == "diff"))}
     )
@@ -160,7 +163,7 @@ def test_families_command_supports_every_dictionary_kind(tiny, tmp_path, kind):
 
 
 @pytest.mark.slow
-def test_commands_accept_custom_family_and_escape_html(tiny_run, tiny_directory, tmp_path, visit):
+def test_commands_accept_custom_family_and_escape_html(tiny_run, tiny_directory, tmp_path, open_page):
     """The custom family is the example in docs/families.md."""
     (families_path := tmp_path / "own.py").write_text(
         re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "families.md").read_text(), re.S)[0]
@@ -174,7 +177,7 @@ def test_commands_accept_custom_family_and_escape_html(tiny_run, tiny_directory,
         [str(tiny_run), *common_flags, "--only", "indentation", "character_count", "--out", str(tmp_path / "f")],
     )
     assert read_results(tmp_path / "f", "families")["families"]["indentation"]["tokens"] > 50
-    page = visit(tmp_path / "f" / "report.html")
+    page = open_page(tmp_path / "f" / "report.html")
     expand_details(page)
     assert (
         "<img/src" in page.inner_text("main")

@@ -15,7 +15,7 @@ from analysis.tasks import WRAPPED
 from dictlearn import Features
 from dictlearn.features.columns import FeatureColumns
 from dictlearn.stats.intervals import Estimate
-from support import make_passages, random_dictionary
+from support import create_random_dictionary, make_passages
 
 
 @pytest.mark.parametrize("document_count", [4, 12, 60])
@@ -29,7 +29,7 @@ def test_estimate_covers_95_percent_with_unequal_documents(document_count):
 
 
 def test_controls_are_unused_and_match_layer_and_frequency():
-    columns, counts = FeatureColumns({"d": random_dictionary(features=100)}), np.tile(1.1 ** np.arange(100), 3)
+    columns, counts = FeatureColumns({"d": create_random_dictionary(features=100)}), np.tile(1.1 ** np.arange(100), 3)
     controls, *others = sample_frequency_matched_controls([20, 21, 180], [19, 22, 179], counts, columns)
     assert len(others) == 2
     assert len(set(controls) - {19, 20, 21, 22, 179, 180}) == 3
@@ -37,14 +37,14 @@ def test_controls_are_unused_and_match_layer_and_frequency():
 
 
 def test_controls_are_empty_if_one_layer_has_too_few_non_members():
-    columns, counts = FeatureColumns({"d": random_dictionary(features=4)}), np.ones(12)
+    columns, counts = FeatureColumns({"d": create_random_dictionary(features=4)}), np.ones(12)
     assert len(sample_frequency_matched_controls([0, 1, 4], [], counts, columns)[0]) == 3
     assert sample_frequency_matched_controls([0, 1, 2, 4], [], counts, columns) == []
 
 
 @pytest.mark.parametrize("kind", ["wcc", "clt"])
 def test_logit_gradients_match_finite_differences(tiny, kind):
-    features = Features(random_dictionary(kind, width=32, model=tiny), tiny)
+    features = Features(create_random_dictionary(kind, width=32, model=tiny), tiny)
     (batch,) = generate_batches(tiny, WRAPPED, make_passages()[3:], 1)
     near_end, vocab = pad_label(batch, "will_not_fit").isfinite(), classify_tokens(tiny)
     weights = tiny.run_with_cache(get_token_ids(batch), logits_at=near_end).logits[:, vocab.word_ids].softmax(1).mean(0)

@@ -23,7 +23,7 @@ from analysis.line_breaking.families import CATALOG, FAMILIES
 from analysis.tasks import WRAPPED
 from dictlearn.features.columns import FeatureColumns
 from dictlearn.stats.intervals import Estimate
-from support import make_effects, random_dictionary, wait_for_plot
+from support import create_random_dictionary, make_effects, wait_for_plot
 
 DEPTH = Family(
     "depth", "tuned to the depth", WRAPPED, Axis.from_names("depth", [f"<d{i}>" for i in range(12)], "ordered")
@@ -58,7 +58,9 @@ def plant_chunk(seed):
 
 def plant_study(families):
     """Search two dictionaries of planted activations for `families`."""
-    columns = FeatureColumns({"small": random_dictionary(features=2), "large": random_dictionary(features=4)})
+    columns = FeatureColumns(
+        {"small": create_random_dictionary(features=2), "large": create_random_dictionary(features=4)}
+    )
     study = Study("planted", "text", "other text", columns, {"wcc": ["small", "large"]}, CATALOG)
     splits = [[plant_chunk(seed)] for seed in range(3)]
     for family in families:
@@ -87,8 +89,8 @@ def format_feature(entry):
     return f"{entry['layer']}/{entry['feature']}"
 
 
-def test_split_tree_matches_json_and_edges_avoid_labels(write_report, tmp_path, visit):
-    results, page = write_report(DEPTH), visit(tmp_path / "report.html")
+def test_split_tree_matches_json_and_edges_avoid_labels(write_report, tmp_path, open_page):
+    results, page = write_report(DEPTH), open_page(tmp_path / "report.html")
     splits = results["families"]["depth"]["splits"]
     assert [(split["kind"], len(split["children"])) for split in splits] == [("finer fields", 2), ("persists", 1)]
     tree = wait_for_plot(page, "what becomes of it")
@@ -107,10 +109,10 @@ def test_split_tree_matches_json_and_edges_avoid_labels(write_report, tmp_path, 
     assert curves.locator(".xtick").first.text_content() == "<d0>"
 
 
-def test_break_predictor_matches_json_and_reports_of_either_title_replace_each_other(write_report, tmp_path, visit):
+def test_break_predictor_matches_json_and_reports_of_either_title_replace_each_other(write_report, tmp_path, open_page):
     write_report(DEPTH)
-    assert visit(tmp_path / "report.html").title() == "Feature families in planted"
-    results, page = write_report(BREAK_PREDICTOR), visit(tmp_path / "report.html")
+    assert open_page(tmp_path / "report.html").title() == "Feature families in planted"
+    results, page = write_report(BREAK_PREDICTOR), open_page(tmp_path / "report.html")
     (member,) = results["dictionaries"]["large"]["break_predictor"]
     assert page.title() == "Line-breaking features in planted" and format_feature(member) == "0/3"
     assert page.locator("main p").first.inner_text() == "Found, and holding on another genre: break predictor."
@@ -120,20 +122,20 @@ def test_break_predictor_matches_json_and_reports_of_either_title_replace_each_o
     shown = float(row["effect"]), float(row["newline logit"]), float(row["edge shift"].split()[0])
     assert shown == pytest.approx((member["effect"], member["newline_logit"], member["edge_shift"]["value"]), 5e-3)
     write_report(DEPTH)
-    assert visit(tmp_path / "report.html").title() == "Feature families in planted"
+    assert open_page(tmp_path / "report.html").title() == "Feature families in planted"
 
 
-def test_discovery_and_sensitivity_reports_open_with_answer(tmp_path, visit):
+def test_discovery_and_sensitivity_reports_open_with_answer(tmp_path, open_page):
     comparison = Comparison(Estimate(0.75, 0.1), Estimate(0.25, 0.05))
     paths = dict.fromkeys(discovery.STAGE_LABELS, comparison)
     discovery.build_report(DiscoveryResult("m", "text", 8, None, paths, {}, Estimate(0.5, 0.1))).write(
         tmp_path / "d.html"
     )
-    page = visit(tmp_path / "d.html")
+    page = open_page(tmp_path / "d.html")
     assert "newline in 75% ± 10% (control 25% ± 5%)" in page.locator("noscript + p").inner_text()
     assert wait_for_plot(page, "each path").evaluate("plot => plot.data[1].error_y.array") == [0.05] * 4
     covers = {"a": CoveringSet([1, 2], [0.5, 0.8], [0.9, 0.7], 0.1), "b": CoveringSet([], [], [], 0.1)}
     result = SensitivityResult("war", "rater", "", 5, np.arange(10), covers, {"a": ["0/1", "0/2"], "b": []}, [])
     sensitivity.build_report(result, "text").write(tmp_path / "s.html")
-    answer = visit(tmp_path / "s.html").locator("noscript + p").inner_text()
+    answer = open_page(tmp_path / "s.html").locator("noscript + p").inner_text()
     assert "2 features of a fires on 80%" in answer and "precision of 70%" in answer

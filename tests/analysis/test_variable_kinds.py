@@ -24,7 +24,7 @@ from analysis.stats.coding import Coding
 from analysis.tasks import WRAPPED, Behaviour, Task
 from dictlearn import Features, UserError
 from dictlearn.features.labels import FamilyMembership
-from support import make_effects, random_dictionary, read_prose, write_rows
+from support import create_random_dictionary, make_effects, read_prose, write_rows
 
 LETTERS = np.array(list("abcdefghijklmnop"))  # More than 12 values, so that curves are smoothed.
 FIELDS = ["opab", "f", "hij", "dl"]  # The first wraps around the cycle, and the last is not contiguous.
@@ -156,7 +156,7 @@ def make_word_family(name, sign, select=lambda labels: np.isfinite(labels["word"
 
 def test_find_families_names_field_and_scores_task_behaviour(tiny, tmp_path):
     """Feature 1 is active on "in" and "the", which are adjacent across the cycle's origin. No other is active."""
-    dictionary = random_dictionary("sae", (0,), 4, 32, model=tiny).requires_grad_(False)
+    dictionary = create_random_dictionary("sae", (0,), 4, 32, model=tiny).requires_grad_(False)
     features, words = Features(dictionary, tiny), np.random.default_rng(0).choice(WORDS.names, 100)
     token_ids, reads = features.token_ids(" " + " ".join(words)), dictionary.spec.reads
     x = tiny.run_with_cache([token_ids], reads).stack_activations(reads)[-100:, 0]

@@ -8,7 +8,7 @@ import pytest
 
 import dictlearn
 from dictlearn.attribution.neuronpedia import serialize_graph
-from support import ROOT, random_dictionary
+from support import ROOT, create_random_dictionary
 
 # The viewer's own build of d3-jetpack extends the global d3, and gives `conventions` a `drawAxis` method.
 JETPACK_ADAPTER = """
@@ -38,7 +38,7 @@ def viewer_files():
 
 
 def test_viewer_displays_nodes_pins_and_edges(tiny, viewer_files, browser):
-    graph = dictlearn.Features(random_dictionary(width=32, model=tiny), tiny).attribute("the value of\nthe", 30)
+    graph = dictlearn.Features(create_random_dictionary(width=32, model=tiny), tiny).attribute("the value of\nthe", 30)
     graph_json = serialize_graph(graph, graph.pruned(), {}, {})
     pinned_nodes = [node for node in graph_json["nodes"] if node["activation"]][-2:]
     for node in pinned_nodes:

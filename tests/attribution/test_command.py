@@ -13,7 +13,7 @@ import dictlearn
 from dictlearn.attribution.neuronpedia import format_model_id, serialize_graph
 from dictlearn.cli import main
 from dictlearn.interop.conversion import export_dictionary
-from support import get_scope, random_dictionary, run_peer_script
+from support import create_random_dictionary, get_scope, run_peer_script
 
 PROMPT = "the value </script><img src=x onerror=alert(1)> of\nthe"
 
@@ -43,7 +43,7 @@ SCHEMA = {
 
 def test_graph_edges_and_scores_match_circuit_tracer(tmp_path):
     model = dictlearn.LanguageModel.load("distilbert/distilgpt2")
-    dictionary = random_dictionary("clt", range(6), features=40, width=768, model=model)
+    dictionary = create_random_dictionary("clt", range(6), features=40, width=768, model=model)
     dictionary.w_enc.data *= 0.3
     features, ids = dictlearn.Features(dictionary, model), model.tokens.encode_ids("The capital of France is")
     graph = features.attribute(ids, nodes=None)
@@ -120,7 +120,7 @@ def test_graph_json_matches_neuronpedia_schema(graph_output):
 
 def test_slug_identifies_the_graph(tiny):
     def get_slug(prompt=PROMPT, target=" the", node_count=5, seed=0):
-        features = dictlearn.Features(random_dictionary(width=32, model=tiny, seed=seed), tiny)
+        features = dictlearn.Features(create_random_dictionary(width=32, model=tiny, seed=seed), tiny)
         graph = features.attribute(prompt, node_count, target)
         return serialize_graph(graph, graph.pruned(), {}, {})["metadata"]["slug"]
 
@@ -142,9 +142,9 @@ def test_model_ids_are_neuronpedias():
     assert {name: format_model_id(name) for name in expected} == expected
 
 
-def test_graph_page_displays_family_and_check(graph_output, visit):
+def test_graph_page_displays_family_and_check(graph_output, open_page):
     directory, graph_json = graph_output
-    page, member = visit(directory / "index.html"), graph_json["qParams"]["supernodes"][0][1]
+    page, member = open_page(directory / "index.html"), graph_json["qParams"]["supernodes"][0][1]
     page.locator(f"[data-id='{member}']").click()
     assert "boundary 0 to 9" in page.inner_text("#panel > h3") and page.locator("#panel .tokens").count()
     assert "boundary" in page.locator("#diagram .unit").first.text_content()

@@ -11,7 +11,7 @@ from dictlearn.attribution.ablation import check_by_ablation
 from dictlearn.attribution.nodes import build_nodes
 from dictlearn.attribution.replacement import ReplacementModel
 from dictlearn.model.sites import HookPoint
-from support import LAYOUTS, perturb_vectors, random_dictionary, tiny_model, tiny_tokenizer
+from support import LAYOUTS, create_random_dictionary, perturb_vectors, tiny_model, tiny_tokenizer
 
 IDS = [0, 20, 21, 1, *range(30, 38)]  # Position 3 is a masked token.
 
@@ -23,7 +23,7 @@ def assert_close(actual, expected):
 
 
 def build_features(model, kind, reads=None, writes=None, **options):
-    dictionary = random_dictionary(kind, width=32, model=model, **options)
+    dictionary = create_random_dictionary(kind, width=32, model=model, **options)
     for name, hook in ("reads", reads), ("writes", writes):
         if hook:
             dictionary.spec = dataclasses.replace(

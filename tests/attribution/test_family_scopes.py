@@ -12,7 +12,7 @@ from analysis.families.definitions import Family
 from analysis.line_breaking.families import FAMILIES
 from dictlearn.attribution.neuronpedia import serialize_graph
 from dictlearn.features.labels import FamilyMembership
-from support import get_scope, random_dictionary
+from support import create_random_dictionary, get_scope
 
 PROSE, CODE = "one | two\nthree four\nfive", "def f(x):\n    return x"
 TABLE = "| a | b |\n| --- | --- |\n| c | d |"
@@ -67,7 +67,7 @@ def test_custom_variable_applies_as_declared_or_at_its_names_or_nowhere():
 
 def test_graph_names_each_node_by_the_family_at_its_token(tiny, tmp_path):
     """Every feature is in three families. The strongest, table_row, applies nowhere in the prompt."""
-    (dictionary := random_dictionary(width=32, model=tiny)).save(tmp_path)
+    (dictionary := create_random_dictionary(width=32, model=tiny)).save(tmp_path)
     members = {
         family: [
             {"layer": layer, "feature": index, "field": [0, 9], "effect": effect}

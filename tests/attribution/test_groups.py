@@ -17,14 +17,14 @@ from dictlearn.cli import main
 from dictlearn.features.labels import FeatureLabel, locate_labels, save_labels
 from dictlearn.graph_viewer.page import format_check_summary
 from dictlearn.stats.controls import sample_control_group
-from support import random_dictionary
+from support import create_random_dictionary
 
 PROMPTS = "the value of\nthe", "of the value\nof the value", "the the of value", "value of the of"
 
 
 @pytest.fixture(scope="module")
 def features(tiny):
-    return dictlearn.Features(random_dictionary(width=32, model=tiny), tiny)
+    return dictlearn.Features(create_random_dictionary(width=32, model=tiny), tiny)
 
 
 def build_graph(features, prompt=PROMPTS[0], target=" the"):
@@ -67,7 +67,7 @@ def test_load_graph_refuses_other_weights_and_damaged_files(features, tiny, tmp_
     graph, path = build_graph(features), tmp_path / "graph.safetensors"
     graph.save(path)
     with pytest.raises(UserError, match="another dictionary"):
-        dictlearn.Features(random_dictionary(width=32, model=tiny, seed=1), tiny).load_graph(path)
+        dictlearn.Features(create_random_dictionary(width=32, model=tiny, seed=1), tiny).load_graph(path)
     path.with_name("cut").write_bytes(path.read_bytes()[:-8])
     with pytest.raises(UserError, match="damaged"):
         dictlearn.load_graph(path.with_name("cut"))
@@ -259,11 +259,11 @@ def test_manual_label_comes_first_and_survives_labelling(labelled, tmp_path):
     assert reopened.labels[node.feature][0].text == texts[0]
 
 
-def test_groups_round_trip_between_python_and_page(labelled, tmp_path, visit):
+def test_groups_round_trip_between_python_and_page(labelled, tmp_path, open_page):
     features, graph, node = labelled
     graph.save(tmp_path / "graph.safetensors")
     loaded = dictlearn.load_graph(tmp_path / "graph.safetensors")
-    page = visit(dictlearn.write_graph_page(features, loaded, tmp_path / "page", node_share=0.3))
+    page = open_page(dictlearn.write_graph_page(features, loaded, tmp_path / "page", node_share=0.3))
     graph_json = json.loads((tmp_path / "page/graph.json").read_text())
     assert {entry["node_id"]: entry["clerp"] for entry in graph_json["nodes"]}[
         graph.node_ids[node]

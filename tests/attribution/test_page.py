@@ -83,8 +83,8 @@ def sum_links(links, names):
     return sums
 
 
-def test_saved_diagram_matches_json(saved, visit):
-    page, links = visit(saved.path), saved.json["links"]
+def test_saved_diagram_matches_json(saved, open_page):
+    page, links = open_page(saved.path), saved.json["links"]
     names = {node_id: name for name, *ids in saved.groups for node_id in ids} | {
         node_id: f"output {json.dumps(output.label, ensure_ascii=False)}"
         for node_id, output in zip(saved.outputs[:3], saved.graph.outputs)
@@ -115,9 +115,9 @@ def test_saved_diagram_matches_json(saved, visit):
     assert png_size == (3 * int(svg.get("width")), 3 * int(svg.get("height")))
 
 
-def test_diagram_boxes_and_labels_do_not_overlap(saved, visit):
+def test_diagram_boxes_and_labels_do_not_overlap(saved, open_page):
     pinned_ids = [*saved.outputs, *saved.unpinned_ids[:8]]
-    page = visit(saved.path, "#" + quote(json.dumps({"pinnedIds": pinned_ids})))
+    page = open_page(saved.path, "#" + quote(json.dumps({"pinnedIds": pinned_ids})))
     assert page.locator("#diagram .unit").count() == len(pinned_ids) + 2
     boxes = page.eval_on_selector_all(
         "#diagram :is(.unit, .edge, .prompt, .key)", "items => items.map(item => item.getBoundingClientRect().toJSON())"
@@ -131,17 +131,17 @@ def test_diagram_boxes_and_labels_do_not_overlap(saved, visit):
             assert is_left_or_right or box["bottom"] <= other["top"] or other["bottom"] <= box["top"]
 
 
-def test_answer_names_the_largest_input(saved, visit):
+def test_answer_names_the_largest_input(saved, open_page):
     links = [link for link in saved.json["links"] if link["target"] == saved.outputs[0]]
     largest = max(links, key=lambda link: link["weight"])
-    page = visit(saved.path, "#" + quote(json.dumps({"supernodes": [["mine", largest["source"]]]})))
+    page = open_page(saved.path, "#" + quote(json.dumps({"supernodes": [["mine", largest["source"]]]})))
     first_sentence = page.locator("main p").first.inner_text().partition(". ")[0].rstrip(".")
     subject, _, weight = first_sentence.rpartition(", ")
     assert subject.endswith("the group “mine”") and parse_number(weight) == pytest.approx(largest["weight"], rel=0.01)
 
 
-def test_panel_rows_sum_to_the_models_value(saved, visit):
-    page, graph = visit(saved.path), saved.graph
+def test_panel_rows_sum_to_the_models_value(saved, open_page):
+    page, graph = open_page(saved.path), saved.graph
     node_indices = dict(zip((node["node_id"] for node in saved.json["nodes"]), saved.pruned.nodes.tolist()))
     assert page.locator("#graph .token").count() == len(graph.prompt.ids)
     targets = [link["target"] for link in saved.json["links"]]
@@ -163,8 +163,8 @@ def test_panel_rows_sum_to_the_models_value(saved, visit):
     assert len(weights) > 15 and len(read_rows(page, "#inputs")) == len(weights) + 4
 
 
-def test_search_selection_and_dashboard_link(saved, visit):
-    page, node_id = visit(saved.path), saved.groups[1][1]
+def test_search_selection_and_dashboard_link(saved, open_page):
+    page, node_id = open_page(saved.path), saved.groups[1][1]
     feature, initial_heading = "/".join(node_id.split("_")[:2]), page.inner_text("#panel > h3")
     page.set_viewport_size({"width": 1200, "height": 400})  # The panel must be taller than the window to scroll.
     assert page.evaluate("panel.scrollTop = 10, panel.scrollTop") == 10
@@ -179,8 +179,8 @@ def test_search_selection_and_dashboard_link(saved, visit):
     assert page.inner_text("#panel > h3") == initial_heading
 
 
-def test_groups_take_only_ticked_pins_and_round_trip_through_python(saved, visit, tmp_path):
-    page, (ticked_id, other_id) = visit(saved.path), saved.unpinned_ids[:2]
+def test_groups_take_only_ticked_pins_and_round_trip_through_python(saved, open_page, tmp_path):
+    page, (ticked_id, other_id) = open_page(saved.path), saved.unpinned_ids[:2]
     click_button(page, "Clear pins")
     page.reload()
     identity = {"dictionary_fingerprint": saved.graph.fingerprint}
@@ -212,8 +212,8 @@ def test_groups_take_only_ticked_pins_and_round_trip_through_python(saved, visit
     assert json.loads(download_file(page, "Save groups"))["supernodes"] == [["数 mine", ticked_id]]
 
 
-def test_bad_link_or_groups_file_gives_a_message(saved, visit):
-    page = visit(saved.path, "#" + quote(json.dumps({"supernodes": saved.groups}))[:-20])
+def test_bad_link_or_groups_file_gives_a_message(saved, open_page):
+    page = open_page(saved.path, "#" + quote(json.dumps({"supernodes": saved.groups}))[:-20])
     assert "incomplete" in page.get_by_role("alert").inner_text() and page.locator("#pinned .group").count() == 2
     node_id = saved.unpinned_ids[0]
     for groups, expected in [
@@ -229,8 +229,8 @@ def test_bad_link_or_groups_file_gives_a_message(saved, visit):
     assert page.locator("#pinned .group").count() == 1
 
 
-def test_logit_difference_shows_no_probability(features, visit, tmp_path):
+def test_logit_difference_shows_no_probability(features, open_page, tmp_path):
     graph = features.attribute("the value", 5, (" of", " the"))
     pruned = graph.pruned()
     write_page(tmp_path / "index.html", features, graph, pruned, serialize_graph(graph, pruned, {}, {}), None)
-    assert visit(tmp_path / "index.html").text_content("#panel > h3") == 'output " of less  the"'
+    assert open_page(tmp_path / "index.html").text_content("#panel > h3") == 'output " of less  the"'

@@ -24,7 +24,7 @@ import dictlearn
 from dictlearn.distributed import DistributedContext
 from dictlearn.model.sites import HookPoint
 from dictlearn.training.inputs import resolve_inputs
-from support import ROOT, random_dictionary, tiny_tokenizer, write_rows
+from support import ROOT, create_random_dictionary, tiny_tokenizer, write_rows
 
 # Longer than the miniatures' sliding windows and chunks.
 IDS = [0, *torch.randint(2, 600, (23,), generator=torch.Generator().manual_seed(0)).tolist()]
@@ -167,7 +167,7 @@ def check_architecture(module, directory):
         model = dictlearn.LanguageModel(module, tokenizer)
         width = model.run_with_cache([IDS], [HookPoint(LAYER)]).acts[HookPoint(LAYER)].shape[-1]
         layers = [LAYER, len(model.blocks) - 1]
-        features = dictlearn.Features(random_dictionary("sae", layers, width=width, model=model), model)
+        features = dictlearn.Features(create_random_dictionary("sae", layers, width=width, model=model), model)
     except dictlearn.UserError:
         return dict.fromkeys(CHECKS, "refused")
     outcomes = {}

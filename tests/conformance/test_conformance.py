@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import dictlearn
 from dictlearn import Features, LanguageModel, UserError
 from dictlearn.model.sites import HookPoint
-from support import PYTHIA, load_run_weights, random_dictionary, tiny_model, tiny_tokenizer
+from support import PYTHIA, create_random_dictionary, load_run_weights, tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_mlp_hook_points_resolve(model_type, name):
 @pytest.mark.parametrize(("model_type", "reason"), [("recurrent_gemma", "Cache"), ("rwkv", "`state`")])
 def test_generation_state_outside_the_cache_is_refused(model_type, reason):
     model = LanguageModel(create_miniature(model_type), tiny_tokenizer())
-    features = Features(random_dictionary("sae", width=32, model=model), model)
+    features = Features(create_random_dictionary("sae", width=32, model=model), model)
     expected = features.generate(IDS, 3, use_cache=False)
     with features.steer({(1, 3): 0.0}):
         assert features.generate(IDS, 3, use_cache=False) == expected
@@ -73,7 +73,7 @@ def test_same_weights_under_another_config_are_refused(change):
 def test_gradients_of_a_bfloat16_model_are_the_float32_ones():
     rounded = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.bfloat16)
     models = LanguageModel(rounded), LanguageModel(copy.deepcopy(rounded).float())
-    dictionary = random_dictionary("sae", [1], width=512, model=models[1])
+    dictionary = create_random_dictionary("sae", [1], width=512, model=models[1])
     actual, expected = (
         Features(dictionary, model).gradients("He read the Rosetta", " Stone").values for model in models
     )

@@ -16,7 +16,7 @@ from dictlearn import Dictionary, UserError
 from dictlearn.dictionary.serialization import SHARDED_NAMES, create_weights_writer, write_spec
 from dictlearn.storage import shards
 from dictlearn.storage.digests import compute_matrix_digest
-from support import random_dictionary
+from support import create_random_dictionary
 
 DATA = Path(__file__).parents[1] / "data"
 LEGACY_RESULTS = DATA / "legacy-results"
@@ -24,10 +24,10 @@ LEGACY_RESULTS = DATA / "legacy-results"
 
 @pytest.fixture
 def dictionary():
-    return random_dictionary("clt", skip=True)
+    return create_random_dictionary("clt", skip=True)
 
 
-@pytest.mark.parametrize("name", random_dictionary().state_dict())
+@pytest.mark.parametrize("name", create_random_dictionary().state_dict())
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_fingerprint_changes_with_the_last_bit_of_any_tensor(dictionary, tmp_path, name, dtype):
     dictionary.save(tmp_path / "saved")
@@ -91,7 +91,7 @@ def test_file_without_digest_is_hashed_once_until_it_changes(dictionary, tmp_pat
 
 
 def test_graph_and_groups_are_refused_after_a_decoder_edit(tiny, tmp_path):
-    features = dictlearn.Features(random_dictionary(width=32, model=tiny), tiny)
+    features = dictlearn.Features(create_random_dictionary(width=32, model=tiny), tiny)
     graph = features.attribute("the value of", None)
     graph.set_group("first", [0])
     graph.save(tmp_path / "graph.safetensors")

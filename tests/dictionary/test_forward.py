@@ -7,7 +7,7 @@ import torch
 
 import dictlearn
 from dictlearn.dictionary.activation_functions import ACTIVATION_FUNCTIONS, ActivationFunction, CandidateActivations
-from support import make_activations, random_dictionary
+from support import create_random_dictionary, make_activations
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from support import make_activations, random_dictionary
 )
 @pytest.mark.parametrize("is_dense", [False, True])
 def test_decode_gradients_match_forward(kind, options, is_dense):
-    dictionary = random_dictionary(kind, **options)
+    dictionary = create_random_dictionary(kind, **options)
     x = torch.randn(70, 3, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
     leaves = {"x": x, **dict(dictionary.named_parameters())}
 
@@ -31,7 +31,7 @@ def test_decode_gradients_match_forward(kind, options, is_dense):
 
 
 def test_forward_trains_the_decoder_of_a_frozen_encoder():
-    dictionary = random_dictionary().requires_grad_(False)
+    dictionary = create_random_dictionary().requires_grad_(False)
     dictionary.w_dec.requires_grad_()
     dictionary(torch.randn(9, 3, 16)).reconstruction.sum().backward()
     assert dictionary.w_dec.grad.any()
@@ -39,7 +39,7 @@ def test_forward_trains_the_decoder_of_a_frozen_encoder():
 
 def test_forward_activations_save_as_a_plain_tensor(tmp_path):
     with torch.no_grad():
-        acts = random_dictionary()(torch.randn(9, 3, 16)).acts
+        acts = create_random_dictionary()(torch.randn(9, 3, 16)).acts
     torch.save(acts, tmp_path / "acts.pt")
     for restored in torch.load(tmp_path / "acts.pt"), copy.deepcopy(acts):
         assert torch.equal(restored.to_dense(), acts.to_dense())

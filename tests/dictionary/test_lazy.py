@@ -11,7 +11,7 @@ import dictlearn
 from dictlearn import Dictionary, UserError
 from dictlearn.dictionary import lazy
 from dictlearn.dictionary.serialization import SHARDED_NAMES
-from support import random_dictionary, start_python, wait_for_exit
+from support import create_random_dictionary, start_python, wait_for_exit
 
 BATCH = 2 * torch.randn(40, 3, 16, generator=torch.Generator().manual_seed(1))
 
@@ -19,7 +19,7 @@ BATCH = 2 * torch.randn(40, 3, 16, generator=torch.Generator().manual_seed(1))
 @pytest.fixture
 def saved(tmp_path):
     """Return a dictionary and its directory, written as two shards."""
-    source = random_dictionary("clt", skip=True)
+    source = create_random_dictionary("clt", skip=True)
     for features in range(10), range(10, 24):
         shard = Dictionary(source.spec, features)
         cols = slice(features.start, features.stop)
@@ -104,7 +104,7 @@ def test_lazy_dictionary_runs_when_larger_than_memory_limit(tmp_path):
     tiny_model(**sizes).save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")
     model = dictlearn.LanguageModel.load(str(tmp_path / "model"))
-    small = random_dictionary("clt", layers=range(32), features=8, width=256, model=model)
+    small = create_random_dictionary("clt", layers=range(32), features=8, width=256, model=model)
     small.save(tmp_path / "small")
     large = Dictionary(dataclasses.replace(small.spec, features=1024))
     large.w_enc[:, :8], large.w_dec[:, :8], large.threshold[:] = small.w_enc, small.w_dec, 1

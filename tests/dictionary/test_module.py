@@ -11,7 +11,7 @@ from dictlearn import UserError
 from dictlearn.dictionary import serialization
 from dictlearn.dictionary.spec import KINDS
 from dictlearn.storage.run_manifest import RUN_FORMAT_VERSION
-from support import ROOT, random_dictionary
+from support import ROOT, create_random_dictionary
 
 # The (feature groups, output layers) that depend on the input at block 1 of blocks 0, 1, 2.
 DEPENDENCIES = {
@@ -47,7 +47,7 @@ def compute_reference(module, x):
     ("kind", "options"), [*((kind, {}) for kind in KINDS), ("clt", {"skip": True}), ("wcc", {"top_k": 3})]
 )
 def test_dictionary_matches_dense_reference(kind, options, tmp_path):
-    module = random_dictionary(kind, **options)
+    module = create_random_dictionary(kind, **options)
     x = make_inputs(module)
     module.save(tmp_path / "saved")
     acts, expected = compute_reference(module, x)
@@ -66,7 +66,7 @@ def test_dictionary_matches_dense_reference(kind, options, tmp_path):
 @pytest.mark.parametrize("top_k", [None, 3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_dictionary_dependencies_match_kind(kind, top_k):
-    module = random_dictionary(kind, top_k=top_k)
+    module = create_random_dictionary(kind, top_k=top_k)
     x = make_inputs(module)
     changed = x.clone()
     changed[:, 1] += 1
@@ -78,7 +78,7 @@ def test_dictionary_dependencies_match_kind(kind, top_k):
 
 @pytest.mark.parametrize("kind", ["wcc", "clt", "acausal"])
 def test_reconstruction_gradient_matches_decoder_directions(kind):
-    module = random_dictionary(kind)
+    module = create_random_dictionary(kind)
     x = make_inputs(module)
     acts = module.encode(x)
     expected = torch.stack([module.directions(i).sum((1, 2)) for i in range(module.spec.group_count)]).expand(
@@ -95,7 +95,7 @@ def test_reconstruction_gradient_matches_decoder_directions(kind):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_dictionary_matches_reference(dtype, tmp_path):
-    half = random_dictionary("clt", skip=True).to(dtype)
+    half = create_random_dictionary("clt", skip=True).to(dtype)
     x = make_inputs(half)
     half.save(tmp_path / "d")
     for module in half, dictlearn.load(tmp_path / "d"):
@@ -104,7 +104,7 @@ def test_half_precision_dictionary_matches_reference(dtype, tmp_path):
 
 
 def test_encode_accepts_one_or_zero_tokens():
-    module = random_dictionary()
+    module = create_random_dictionary()
     x = make_inputs(module)
     torch.testing.assert_close(module.encode(x[:1]).to_dense(), module.encode(x).to_dense()[:1])
     assert module.decode(module.encode(x[:0])).shape == (0, 3, 16)
@@ -112,17 +112,17 @@ def test_encode_accepts_one_or_zero_tokens():
 
 
 def test_dictionary_rejects_invalid_inputs():
-    module = random_dictionary()
+    module = create_random_dictionary()
     with pytest.raises(UserError, match=r"reads \[tokens, 3, 16\]"):
         module.encode(torch.zeros(4, 3, 8))
     with pytest.raises(UserError, match="NaN"):
         module.encode(make_inputs(module) * torch.nan)
     with pytest.raises(UserError, match="skip"):
-        random_dictionary("clt", skip=True).decode(torch.zeros(1, 3, 24))
+        create_random_dictionary("clt", skip=True).decode(torch.zeros(1, 3, 24))
 
 
 def test_serialization_rejects_overwrites_and_corrupt_files(tmp_path):
-    module, directory = random_dictionary(), tmp_path / "d"
+    module, directory = create_random_dictionary(), tmp_path / "d"
     module.save(directory)
     with pytest.raises(UserError, match="already exists"):
         module.save(directory)
@@ -141,7 +141,7 @@ def test_serialization_rejects_overwrites_and_corrupt_files(tmp_path):
 
 def test_save_preserves_directory_and_symlink(tmp_path):
     """The directory must keep its inode, because a mount point cannot be replaced."""
-    module, link = random_dictionary(), tmp_path / "link"
+    module, link = create_random_dictionary(), tmp_path / "link"
     (disk := tmp_path / "disk").mkdir()
     link.symlink_to(disk)
     inode = disk.stat().st_ino

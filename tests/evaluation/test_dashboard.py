@@ -26,19 +26,19 @@ def get_listed_features(page):
     return page.locator("#view table").first.locator("td:first-child").all_inner_texts()
 
 
-def test_feature_page_shows_distinct_escaped_examples(site, visit):
+def test_feature_page_shows_distinct_escaped_examples(site, open_page):
     path, records = site
     row = records.table().sort_values("rate").iloc[-1]
-    page, record = visit(path, f"#{row.layer}/{row.feature}"), records[row.layer, row.feature]
+    page, record = open_page(path, f"#{row.layer}/{row.feature}"), records[row.layer, row.feature]
     first = page.locator(".tokens").first
     assert first.inner_text() == record.examples[0].text.replace("\n", "⏎") and first.bounding_box()["y"] < 400
     top = page.locator(".tokens").all_inner_texts()[: len(record.examples)]
     assert len(set(top)) == len(top) and not page.locator("main img, main b").count()
 
 
-def test_sort_and_filters_match_records_and_persist_in_url(site, visit):
+def test_sort_and_filters_match_records_and_persist_in_url(site, open_page):
     path, records = site
-    page, table = visit(path), records.table()
+    page, table = open_page(path), records.table()
     page.get_by_label("Block").select_option("1")
     page.get_by_label("Sort").select_option("strongest")
     page.get_by_label("Least rate").fill("0.05")
@@ -52,9 +52,9 @@ def test_sort_and_filters_match_records_and_persist_in_url(site, visit):
 
 
 @pytest.mark.parametrize(("query", "text"), [(r"\n", "\n"), ('" the"', " the"), ("ZEBRA", None)])
-def test_search_finds_newlines_quoted_tokens_and_words(site, visit, query, text):
+def test_search_finds_newlines_quoted_tokens_and_words(site, open_page, query, text):
     path, records = site
-    page, table = visit(path), records.table()
+    page, table = open_page(path), records.table()
     page.get_by_label("Search").fill(query)
     results = get_listed_features(page)
     if text:
@@ -69,9 +69,9 @@ def test_search_finds_newlines_quoted_tokens_and_words(site, visit, query, text)
         assert matching == results != []
 
 
-def test_search_defaults_to_activating_token_and_gives_reasons(site, visit):
+def test_search_defaults_to_activating_token_and_gives_reasons(site, open_page):
     path, records = site
-    page, table = visit(path), records.table()
+    page, table = open_page(path), records.table()
     by_name = {f"{row.layer}/{row.feature}": records[row.layer, row.feature] for row in table.itertuples()}
     examples = {name: record.examples + record.sampled for name, record in by_name.items()}
     by_token = {name for name in examples if any("\n" in example.token for example in examples[name])}
@@ -85,8 +85,8 @@ def test_search_defaults_to_activating_token_and_gives_reasons(site, visit):
     assert page.locator("td:nth-child(2)").first.inner_text().startswith("in the context of ")
 
 
-def test_back_restores_scroll_offset(site, visit):
-    page = visit(site[0])
+def test_back_restores_scroll_offset(site, open_page):
+    page = open_page(site[0])
     link = page.locator("#view td a").nth(90)
     link.scroll_into_view_if_needed()
     offset = page.evaluate("scrollY")
@@ -97,7 +97,7 @@ def test_back_restores_scroll_offset(site, visit):
     page.wait_for_function(f"scrollY === {offset}", timeout=5000)
 
 
-def test_feature_shows_each_family_with_its_tokens(site, visit, tmp_path):
+def test_feature_shows_each_family_with_its_tokens(site, open_page, tmp_path):
     records = site[1]
     row = next(row for row in records.table().itertuples() if "\n" in row.fires_on)
     feature = dictlearn.Feature(row.layer, row.feature)
@@ -107,7 +107,7 @@ def test_feature_shows_each_family_with_its_tokens(site, visit, tmp_path):
     ]
     write_dashboard(tmp_path, "name", records, {feature: [*families, ManualLabel("my label")]})
     names = ["line width 100 to 150, on newline tokens", "table row 1 to 2, on a table's separators"]
-    page = visit(tmp_path / "index.html", "#?kind=labelled")
+    page = open_page(tmp_path / "index.html", "#?kind=labelled")
     assert page.locator("td:nth-child(2)").inner_text().splitlines() == ["my label", *names]
     page.locator("td a").click()
     page.get_by_text("my label. Fired on").wait_for()
@@ -115,11 +115,11 @@ def test_feature_shows_each_family_with_its_tokens(site, visit, tmp_path):
     assert cells[::3] == names and cells[2::3] == [r'"\n"', ""] and cells[4].startswith("0 of ")
 
 
-def test_dashboard_reports_missing_shard_and_unknown_feature(site, visit, tmp_path):
+def test_dashboard_reports_missing_shard_and_unknown_feature(site, open_page, tmp_path):
     shutil.copytree(site[0].parent, tmp_path / "site")
     (tmp_path / "site/data/1.js").unlink()
-    assert "no feature 9/1" in visit(tmp_path / "site/index.html", "#9/1").get_by_role("alert").inner_text()
-    page = visit(tmp_path / "site/index.html", "#0/1")
+    assert "no feature 9/1" in open_page(tmp_path / "site/index.html", "#9/1").get_by_role("alert").inner_text()
+    page = open_page(tmp_path / "site/index.html", "#0/1")
     page.get_by_text("Feature 0/1").wait_for()
     page.evaluate("location.hash = '2/63'")
     assert "1.js could not be loaded" in page.get_by_role(

@@ -17,13 +17,13 @@ from dictlearn.features.held_out_text import HeldOutText
 from dictlearn.pages import to_json_value
 from dictlearn.text.corpus import is_held_out, open_corpus
 from dictlearn.text.provenance import TrainingCorpusInfo
-from support import random_dictionary, read_prose, wait_for_plot, write_rows
+from support import create_random_dictionary, read_prose, wait_for_plot, write_rows
 
 
 @torch.no_grad()
 def make_identity_dictionary(tiny, kind):
     """Return a dictionary that computes ReLU(x) − ReLU(−x) = x at each layer."""
-    dictionary = random_dictionary(kind, features=64, width=32, model=tiny)
+    dictionary = create_random_dictionary(kind, features=64, width=32, model=tiny)
     signs = torch.cat([torch.eye(32), -torch.eye(32)])
     dictionary.w_enc[:], dictionary.w_dec[:], dictionary.b_enc[:], dictionary.b_dec[:], dictionary.threshold[:] = (
         signs,
@@ -59,7 +59,7 @@ def test_evaluate_scores_perfect_and_dead_dictionaries(tiny):
 
 
 def test_small_sample_gives_no_dead_dense_or_recovered(tiny):
-    dictionary = random_dictionary("sae", [1], features=512, width=32, model=tiny, top_k=4)
+    dictionary = create_random_dictionary("sae", [1], features=512, width=32, model=tiny, top_k=4)
     evaluation = evaluate_dictionaries(tiny, {"d": dictionary}, lambda: [[[0, *range(5, 55)]]], "")
     saved = to_json_value(evaluation.to_json())["dictionaries"]["d"]
     assert (saved["dead"], saved["dense"], saved["spliced"]["1"]["recovered"]) == (None, None, None)
@@ -81,13 +81,13 @@ def test_dead_fraction_requires_enough_activations(inactive_count, activation_co
 
 
 def test_diff_features_are_classified_by_decoder_norm():
-    dictionary = random_dictionary("diff", layers=[1], features=4)
+    dictionary = create_random_dictionary("diff", layers=[1], features=4)
     dictionary.w_dec.data[:] = torch.tensor([[1, 1, 0.01, 1], [1, 0.01, 1, 1]])[..., None]
     diff = classify_diff_features(dictionary, np.array([True, True, True, False]))
     assert [getattr(diff, kind).tolist() for kind in ("shared", "first_only", "second_only")] == [[0], [1], [2]]
 
 
-def test_eval_matches_training_metrics_and_plots_sweep(tiny_run, tmp_path, visit):
+def test_eval_matches_training_metrics_and_plots_sweep(tiny_run, tmp_path, open_page):
     main(["eval", str(tiny_run), "--tokens", "4000", "--out", str(tmp_path)])
     results, trained = (
         json.loads((tmp_path / "eval.json").read_text()),
@@ -95,7 +95,7 @@ def test_eval_matches_training_metrics_and_plots_sweep(tiny_run, tmp_path, visit
     )
     for name, metrics in results["dictionaries"].items():
         assert (metrics["fvu"], metrics["l0"]) == pytest.approx((trained[name]["fvu"], trained[name]["l0"]), rel=0.06)
-    page = visit(tmp_path / "report.html")
+    page = open_page(tmp_path / "report.html")
     sweep, by_layer = wait_for_plot(page, "Sparsity against FVU"), wait_for_plot(page, "FVU by layer")
     wide = results["dictionaries"]["wcc-64"]
     assert sweep.evaluate(
@@ -166,7 +166,7 @@ def test_eval_recognizes_all_training_corpora_after_move(settings, tmp_path, mon
     (tmp_path / first).rename(tmp_path / "renamed.jsonl")
     assert get_eval_text_name("--text", str(tmp_path / "renamed.jsonl")) == "held-out renamed.jsonl"
     (tmp_path / second).unlink()
-    with pytest.raises(SystemExit, match=r"second\.jsonl is not there"):
+    with pytest.raises(SystemExit, match=r"second\.jsonl does not exist"):
         get_eval_text_name()
 
 

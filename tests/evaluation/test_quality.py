@@ -22,7 +22,7 @@ from dictlearn.evaluation.probing import ProbingTask, compute_auc_samples, proje
 from dictlearn.evaluation.representations import RandomFeatures, SiteFeatures, represent_dataset
 from dictlearn.model.language_model import LanguageModel
 from dictlearn.stats.intervals import Bootstrap
-from support import random_dictionary, read_prose, wait_for_plot
+from support import create_random_dictionary, read_prose, wait_for_plot
 
 LETTERS = np.array([*"abcd"])
 
@@ -115,7 +115,7 @@ def test_absorption_ignores_split_and_missing_letter_features():
 
 @pytest.mark.parametrize("shared_count", [0, 100, 200])
 def test_agreement_recovers_planted_fraction_of_permuted_features(shared_count):
-    first, second = (random_dictionary("sae", [1], features=200, width=64, seed=seed) for seed in (0, 1))
+    first, second = (create_random_dictionary("sae", [1], features=200, width=64, seed=seed) for seed in (0, 1))
     first.w_dec.data[0, 0, 0] = 1  # this decoder is 0 otherwise
     rng = np.random.default_rng(0)
     first_acts, second_acts = rng.random((2, 2000, 200)) < 0.1
@@ -133,7 +133,7 @@ def test_agreement_recovers_planted_fraction_of_permuted_features(shared_count):
 
 
 def test_agreement_of_unrelated_narrow_dictionaries_equals_chance():
-    features = {f"d-seed{seed}": SiteFeatures(random_dictionary("sae", [1], 1000, 8, seed)) for seed in (0, 1)}
+    features = {f"d-seed{seed}": SiteFeatures(create_random_dictionary("sae", [1], 1000, 8, seed)) for seed in (0, 1)}
     acts = dict.fromkeys(features, sparse.eye_array(1000, format="csr"))
     result = measure_agreement("d-seed0", features, acts, np.arange(1000) // 50)
     assert 0.3 < result.shared_by_chance.value == pytest.approx(result.shared.value, abs=0.05)
@@ -142,7 +142,7 @@ def test_agreement_of_unrelated_narrow_dictionaries_equals_chance():
 @pytest.mark.parametrize("kind", KINDS)
 def test_pooled_features_match_direct_encoding(tiny, kind):
     model = LanguageModel(copy.deepcopy(tiny.module), tiny.tokenizer, tiny) if kind == "diff" else tiny
-    dictionary = random_dictionary(kind, width=32, model=tiny)
+    dictionary = create_random_dictionary(kind, width=32, model=tiny)
     dictionary.threshold.data[:] = 0
     features, spec = SiteFeatures(dictionary, layer=1), dictionary.spec
     texts = [text[:length] for text, length in zip(read_prose(), (40, 200, 15))]
@@ -169,7 +169,7 @@ def test_pooled_features_match_direct_encoding(tiny, kind):
 
 def test_last_token_pooling_skips_attention_sinks(pythia):
     dataset = build_labelled_dataset(pythia.tokens, "file", LabelledTexts(["We saw it.", "We saw it"], {}), 32)
-    features = SiteFeatures(random_dictionary("sae", [2], width=512))
+    features = SiteFeatures(create_random_dictionary("sae", [2], width=512))
     assert pythia.run_with_cache(dataset.sequences, [features.site]).sink_mask[0, -1]
     last = represent_dataset(pythia, dataset, {"dictionary": features}, [])["file, last token"]
     with_period, without_period = last.matrices[features.site]
@@ -223,7 +223,7 @@ def test_invalid_labelled_file_is_rejected(tmp_path, name, content, message):
         read_labelled_texts(tmp_path / name)
 
 
-def test_eval_reports_labelled_files_and_seeds(tiny_run, tmp_path, visit, capsys):
+def test_eval_reports_labelled_files_and_seeds(tiny_run, tmp_path, open_page, capsys):
     for seed in 0, 1:
         (tmp_path / f"copy-seed{seed}").symlink_to(tiny_run / "dictionaries/wcc-64")
     texts = [text[:30] for text in read_prose()[:120]]
@@ -235,7 +235,7 @@ def test_eval_reports_labelled_files_and_seeds(tiny_run, tmp_path, visit, capsys
     auc = first["probing"]["marks.csv, last token"]["auc"]
     assert [*auc] == ["dictionary", "neurons", "pca", "random"] and auc["dictionary"]["5"]["value"] > 0.9
     assert first["agreement"]["correlation"]["value"] == pytest.approx(1)
-    page, output = visit(tmp_path / "out/report.html"), capsys.readouterr().out
+    page, output = open_page(tmp_path / "out/report.html"), capsys.readouterr().out
     for text in page.inner_text("main"), output:
         assert "{value:.3f} ± {margin:.3f}".format(**first["agreement"]["correlation"]) in text
         assert f"No absorption: {first['absorption']['skipped']}." in text

@@ -11,11 +11,11 @@ from dictlearn.evaluation.metrics import evaluate_dictionaries
 from dictlearn.evaluation.splicing import SCORING_STRIDE, select_scored_positions
 from dictlearn.model.language_model import LanguageModel
 from dictlearn.text.documents import MaskedTokenIds
-from support import compute_replacement_kl, random_dictionary, read_prose
+from support import compute_replacement_kl, create_random_dictionary, read_prose
 
 
 def test_spliced_metrics_match_full_forward_passes(tiny):
-    dictionary = random_dictionary("sae", layers=[1, 2], width=32, model=tiny)
+    dictionary = create_random_dictionary("sae", layers=[1, 2], width=32, model=tiny)
     spec, batch = dictionary.spec, [tiny.tokens.encode_ids(text)[:n] for text, n in zip(read_prose(), (9, 60, 33, 50))]
     mask, next_ids = select_scored_positions(batch)
     token_mask = tiny.run_with_cache(batch, spec.sites).token_mask
@@ -42,7 +42,7 @@ def test_spliced_metrics_match_full_forward_passes(tiny):
     [("transcoder", [1, 2], False), ("transcoder", [0, 2], True), ("clt", [0, 1, 2], True), ("sae", [0, 1, 2], False)],
 )
 def test_joint_splice_matches_replacement_model_on_unmasked_tokens(tiny, tmp_path, kind, layers, skip):
-    dictionary = random_dictionary(kind, layers, width=32, model=tiny, skip=skip)
+    dictionary = create_random_dictionary(kind, layers, width=32, model=tiny, skip=skip)
     if kind == "sae":
         sites = tuple(site._replace(hook="mlp_out") for site in dictionary.spec.reads)
         dictionary.spec = replace(dictionary.spec, reads=sites, writes=sites)
@@ -63,7 +63,7 @@ def test_joint_splice_matches_replacement_model_on_unmasked_tokens(tiny, tmp_pat
 @pytest.mark.parametrize("kept_indices", [(), (1, 2)])
 def test_text_without_scored_tokens_is_rejected(tiny, kept_indices):
     ids = MaskedTokenIds([0, *range(5, 14)], [index in kept_indices for index in range(10)])
-    dictionary = random_dictionary("clt", width=32, model=tiny)
+    dictionary = create_random_dictionary("clt", width=32, model=tiny)
     with pytest.raises(dictlearn.UserError, match="no unmasked token at a scored position"):
         evaluate_dictionaries(tiny, {"d": dictionary}, lambda: [[ids]], "text")
 

@@ -7,14 +7,14 @@ from transformers import GenerationConfig
 import dictlearn
 from dictlearn import UserError
 from dictlearn.toolkit import open_collection
-from support import random_dictionary
+from support import create_random_dictionary
 
 PROMPT = "the value of"
 
 
 @pytest.fixture(scope="module")
 def features(tiny):
-    return dictlearn.Features(random_dictionary(width=32, model=tiny), tiny)
+    return dictlearn.Features(create_random_dictionary(width=32, model=tiny), tiny)
 
 
 @pytest.mark.parametrize(

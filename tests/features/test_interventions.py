@@ -5,14 +5,14 @@ import torch
 
 from dictlearn import Features, LanguageModel, UserError
 from dictlearn.model.sites import HookPoint
-from support import random_dictionary, tiny_model, tiny_tokenizer
+from support import create_random_dictionary, tiny_model, tiny_tokenizer
 
 TEXT = "Assignment statements bind names to values."
 TEXT_WITH_SINK = "The state of the Union is strong.\nOur economy grows, and our people work"
 
 
 def make_features(model, kind="wcc", **options):
-    return Features(random_dictionary(kind, width=32, model=model, **options), model)
+    return Features(create_random_dictionary(kind, width=32, model=model, **options), model)
 
 
 def run_batch(model, sites=()):
@@ -189,7 +189,7 @@ def test_generate_with_static_cache_or_beams_matches_uncached(options):
 @pytest.mark.parametrize("kind", ["wcc", "transcoder"])
 @torch.no_grad()
 def test_steer_skips_attention_sinks_at_every_layer(pythia, kind):
-    dictionary = random_dictionary(kind, layers=range(6), width=512, model=pythia)
+    dictionary = create_random_dictionary(kind, layers=range(6), width=512, model=pythia)
     features, ids = Features(dictionary, pythia), torch.tensor([pythia.tokens.encode_ids(TEXT_WITH_SINK)])
     (sink,) = (token.position for token in features(TEXT_WITH_SINK) if token.masked)
     assert not pythia.run_with_cache(ids.tolist(), [HookPoint(0)]).sink_mask.any()

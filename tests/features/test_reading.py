@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dictlearn import Features, UserError
-from support import random_dictionary, read_prose, tiny_tokenizer
+from support import create_random_dictionary, read_prose, tiny_tokenizer
 
 TEXTS = ["Assignment statements bind names to values.", "", "Café 日本語 🙂\nnext line", read_prose()[0]]
 
@@ -101,7 +101,9 @@ def test_next_tokens_agree_with_logits(features):
 
 @torch.no_grad()
 def test_match_recovers_permutation_and_scores_unrelated_dictionary_low(tiny):
-    original, permuted, unrelated = (random_dictionary("sae", width=32, model=tiny, seed=seed) for seed in (0, 0, 1))
+    original, permuted, unrelated = (
+        create_random_dictionary("sae", width=32, model=tiny, seed=seed) for seed in (0, 0, 1)
+    )
     order = torch.randperm(24, generator=torch.Generator().manual_seed(0))
     for tensor in permuted.w_enc, permuted.b_enc, permuted.threshold, permuted.w_dec:
         tensor.copy_(tensor[:, order])
@@ -112,4 +114,4 @@ def test_match_recovers_permutation_and_scores_unrelated_dictionary_low(tiny):
     assert table["cosine"].min() > 0.999 and table["correlation"].min() > 0.999
     assert features.match(unrelated, "builtin:pydoc", 2000).table()["correlation"].median() < 0.5
     with pytest.raises(UserError, match="no site in common"):
-        features.match(random_dictionary("transcoder", width=32, model=tiny))
+        features.match(create_random_dictionary("transcoder", width=32, model=tiny))

@@ -11,7 +11,7 @@ from dictlearn import Features, LanguageModel, UserError
 from dictlearn.cli import main
 from dictlearn.features import examples
 from dictlearn.model.tokens import TokenizedSequence
-from support import random_dictionary, read_prose, tiny_model, tiny_tokenizer, write_rows
+from support import create_random_dictionary, read_prose, tiny_model, tiny_tokenizer, write_rows
 
 HTML_INJECTION = '</script><img src=x onerror="alert(1)"> <b>bold</b> &amp; <!--'
 CHINESE = "今天早上我们在河边散步，看见很多鸟儿在树上唱歌。"
@@ -67,7 +67,7 @@ def test_logit_effects_and_neighbours_follow_decoders_and_skip_padding():
     head[42] *= 3
     head[600:] = 10 * head[42]
     model = LanguageModel(module, tiny_tokenizer())
-    dictionary = random_dictionary("sae", layers=[2], width=32, model=model)
+    dictionary = create_random_dictionary("sae", layers=[2], width=32, model=model)
     dictionary.w_dec[0, 1], dictionary.w_dec[0, 2], dictionary.w_dec[0, 3], dictionary.b_enc[0, 1:4] = (
         head[42],
         2 * head[42],
@@ -104,12 +104,12 @@ def test_records_reject_other_dictionary_and_do_not_overwrite_other_files(dictio
         main(["records", str(dictionary_path), "--out", str(weights)])
 
 
-def test_record_html_escapes_example_text(dictionary_path, tmp_path, visit):
+def test_record_html_escapes_example_text(dictionary_path, tmp_path, open_page):
     features = Features(dictionary_path)
     features.gather(write_rows(tmp_path / "rows.jsonl", [HTML_INJECTION]))
     record = features[next(iter(features(HTML_INJECTION)[12].features))]
     (tmp_path / "cell.html").write_text("<meta charset=utf-8>" + record._repr_html_())
-    page = visit(tmp_path / "cell.html")
+    page = open_page(tmp_path / "cell.html")
     assert record.examples[0].text in page.inner_text("body") and "<" in record.examples[0].text
     assert "Promotes" in page.inner_text("body") and not page.locator("img, b, script").count()
     assert repr(record.examples[0].text) in repr(record)

@@ -14,7 +14,7 @@ from dictlearn.cli import main
 from dictlearn.interop.conversion import export_dictionary
 from dictlearn.interop.hub import push_dictionary
 from dictlearn.model.fingerprint import ModelFingerprint
-from support import EXPORT_CASES, load_external, random_dictionary, start_python, wait_for_exit
+from support import EXPORT_CASES, create_random_dictionary, load_external, start_python, wait_for_exit
 
 X = 2 * torch.randn(50, 3, 16, generator=torch.Generator().manual_seed(0))
 
@@ -30,7 +30,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize(("format", "kind", "options"), EXPORT_CASES)
 def test_export_import_round_trip_preserves_spec_and_outputs(tmp_path, format, kind, options):
-    (dictionary := random_dictionary(kind, **options)).save(tmp_path / "ours")
+    (dictionary := create_random_dictionary(kind, **options)).save(tmp_path / "ours")
     main(["export", str(tmp_path / "ours"), "--format", format, "--out", str(tmp_path / "theirs")])
     main(
         [
@@ -63,12 +63,12 @@ def test_export_import_round_trip_preserves_spec_and_outputs(tmp_path, format, k
 )
 def test_export_rejects_unsupported_dictionaries(tmp_path, format, kind, options, reason):
     with pytest.raises(UserError, match=reason):
-        export_dictionary(random_dictionary(kind, **options), format, tmp_path / "out")
+        export_dictionary(create_random_dictionary(kind, **options), format, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
 def test_import_folds_centring_into_encoder(tiny_directory, tmp_path):
-    export_dictionary(dictionary := random_dictionary("sae", [1]), "saelens", tmp_path / "d")
+    export_dictionary(dictionary := create_random_dictionary("sae", [1]), "saelens", tmp_path / "d")
     config = tmp_path / "d" / "cfg.json"
     config.write_text(config.read_text().replace('"center_writing_weights": false', '"center_writing_weights": true'))
     x, reimported = X[:, :1] + 3, load_external(tmp_path / "d", "saelens", tiny_directory)
@@ -77,7 +77,7 @@ def test_import_folds_centring_into_encoder(tiny_directory, tmp_path):
 
 
 def test_saelens_round_trip_uses_lens_model_name_and_keeps_context(tmp_path):
-    dictionary = random_dictionary("sae", [1], context=128)
+    dictionary = create_random_dictionary("sae", [1], context=128)
     dictionary.spec = dataclasses.replace(dictionary.spec, models=(ModelFingerprint("distilbert/distilgpt2"),))
     export_dictionary(dictionary, "saelens", tmp_path / "d")
     assert json.loads((tmp_path / "d/cfg.json").read_text())["metadata"]["model_name"] == "distilgpt2"
@@ -86,8 +86,8 @@ def test_saelens_round_trip_uses_lens_model_name_and_keeps_context(tmp_path):
 
 def test_circuit_tracer_requires_all_blocks_and_applies_activation_config(tiny, tmp_path):
     with pytest.raises(UserError, match="every block from 0 to the last"):
-        export_dictionary(random_dictionary("clt", [0, 1], model=tiny), "circuit-tracer", tmp_path / "d")
-    export_dictionary(random_dictionary("transcoder", model=tiny), "circuit-tracer", tmp_path / "d")
+        export_dictionary(create_random_dictionary("clt", [0, 1], model=tiny), "circuit-tracer", tmp_path / "d")
+    export_dictionary(create_random_dictionary("transcoder", model=tiny), "circuit-tracer", tmp_path / "d")
     config = tmp_path / "d/config.yaml"
     config.write_text(config.read_text() + "activation: topk\nk: 8\n")
     assert compute_outputs(load_external(tmp_path / "d", "circuit-tracer"))["acts"].count_nonzero(-1).max() == 8
@@ -196,7 +196,7 @@ def test_load_refuses_foreign_repository_before_downloading(tmp_path, monkeypatc
 def test_import_fetches_only_selected_layers(tmp_path, monkeypatch):
     import huggingface_hub
 
-    export_dictionary(dictionary := random_dictionary("clt"), "circuit-tracer", tmp_path / "hub")
+    export_dictionary(dictionary := create_random_dictionary("clt"), "circuit-tracer", tmp_path / "hub")
     (tmp_path / "hub/features").mkdir()
     (tmp_path / "hub/features/layer_0.safetensors").touch()
     fetched = []
@@ -214,7 +214,7 @@ def test_import_fetches_only_selected_layers(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="hold blocks"):
         load_external("me/clt", "circuit-tracer", layers=[5])
 
-    export_dictionary(dictionary := random_dictionary("transcoder"), "circuit-tracer", tmp_path / "hub/set")
+    export_dictionary(dictionary := create_random_dictionary("transcoder"), "circuit-tracer", tmp_path / "hub/set")
     (listing := tmp_path / "listing").mkdir()
     entries = [f"hf://me/clt/set/layer_{i}.safetensors?revision=main" for i in range(3)]
     (listing / "config.yaml").write_text((tmp_path / "hub/set/config.yaml").read_text() + f"transcoders: {entries}")

@@ -13,7 +13,7 @@ from dictlearn import UserError
 from dictlearn.cli import main
 from dictlearn.interop.conversion import export_dictionary
 from dictlearn.model.fingerprint import ModelFingerprint
-from support import load_external, random_dictionary, tiny_model, tiny_tokenizer
+from support import create_random_dictionary, load_external, tiny_model, tiny_tokenizer
 
 X = torch.randn(50, 1, 16, generator=torch.Generator().manual_seed(0))
 LEGACY_SPARSIFY_CONFIG = {"k": 3, "multi_topk": False, "skip_connection": False, "d_in": 16}
@@ -141,7 +141,7 @@ def test_saelens_import_rejects_missing_or_conflicting_flags(tiny_directory, tmp
 def test_export_sets_prepend_bos_from_tokenizer(tmp_path, has_bos):
     if has_bos is not None:
         tiny_tokenizer(has_bos, size=260).save_pretrained(tmp_path / "model")
-    dictionary = random_dictionary("sae", [1])
+    dictionary = create_random_dictionary("sae", [1])
     dictionary.spec = dataclasses.replace(dictionary.spec, models=(ModelFingerprint(str(tmp_path / "model")),))
     export_dictionary(dictionary, "saelens", tmp_path / "out")
     assert json.loads((tmp_path / "out/cfg.json").read_text())["metadata"].get("prepend_bos") is has_bos
@@ -283,7 +283,7 @@ def test_saelens_transcoder_between_blocks_is_rejected(tiny_directory, tmp_path)
 
 
 def test_centred_dictionary_with_uncentred_encoder_exports_for_raw_stream(tiny_directory, tmp_path):
-    dictionary = random_dictionary("sae", [1], centred=True)
+    dictionary = create_random_dictionary("sae", [1], centred=True)
     dictionary.spec = dataclasses.replace(dictionary.spec, models=(ModelFingerprint(str(tiny_directory)),))
     export_dictionary(dictionary, "saelens", tmp_path / "export")
     reimported = load_external(tmp_path / "export", "saelens", tiny_directory)

@@ -18,7 +18,7 @@ from dictlearn.interop.conversion import READERS, export_dictionary
 from dictlearn.interop.dictionary_learning import CLASSES
 from dictlearn.model.fingerprint import ModelFingerprint
 from dictlearn.model.sites import HookPoint
-from support import EXPORT_CASES, load_external, perturb_vectors, random_dictionary, run_peer_script, tiny_model
+from support import EXPORT_CASES, create_random_dictionary, load_external, perturb_vectors, run_peer_script, tiny_model
 
 X = 2 * torch.randn(50, 3, 16, generator=torch.Generator().manual_seed(0))
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -39,7 +39,7 @@ SAEBENCH_CASES = {
 
 
 def create_saebench_dictionary(name):
-    dictionary = random_dictionary(layers=[1], width=768, **SAEBENCH_CASES[name])
+    dictionary = create_random_dictionary(layers=[1], width=768, **SAEBENCH_CASES[name])
     dictionary.spec = replace(dictionary.spec, models=(ModelFingerprint(DISTILGPT2),))
     return dictionary
 
@@ -54,7 +54,7 @@ def peer_results(tmp_path_factory):
     root = tmp_path_factory.mktemp("peers")
     save_file({"x": X}, root / "x.safetensors")
     for index, (format, kind, options) in enumerate(EXPORT_CASES):
-        export_dictionary(random_dictionary(kind, **options), format, root / "ours" / f"{format}-{index}")
+        export_dictionary(create_random_dictionary(kind, **options), format, root / "ours" / f"{format}-{index}")
     for name in SAEBENCH_CASES:
         export_dictionary(create_saebench_dictionary(name), "saelens", root / "saebench" / name)
     run_peer_script(Path(__file__).with_name("peer.py"), root)
@@ -71,7 +71,7 @@ def assert_outputs_match(dictionary, x, directory):
 @pytest.mark.parametrize("index", range(len(EXPORT_CASES)))
 def test_export_gives_same_outputs_in_peer_library(peer_results, index):
     format, kind, options = EXPORT_CASES[index]
-    dictionary = random_dictionary(kind, **options)
+    dictionary = create_random_dictionary(kind, **options)
     assert_outputs_match(dictionary, X[:, : len(dictionary.layers)], peer_results / "ours" / f"{format}-{index}")
 
 
@@ -200,7 +200,7 @@ def test_gemma_scope_1_transcoder_reads_before_norm_gain(tmp_path, flags):
 
 
 def test_mlp_hook_out_resolves_before_gemma_post_norm(tiny_directory, tmp_path):
-    export_dictionary(random_dictionary("transcoder"), "circuit-tracer", tmp_path / "d")
+    export_dictionary(create_random_dictionary("transcoder"), "circuit-tracer", tmp_path / "d")
     config = tmp_path / "d/config.yaml"
     config.write_text(config.read_text().replace("hook_mlp_out", "mlp.hook_out"))
     tiny_model("gemma2").save_pretrained(tmp_path / "gemma")

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from dictlearn import Features, LanguageModel, UserError
 from dictlearn.model.attention import AttentionDecomposition, verify_decomposition
 from dictlearn.model.attention_logits import AttentionLogitRecorder
-from support import GQA, perturb_vectors, random_dictionary, tiny_model, tiny_tokenizer
+from support import GQA, create_random_dictionary, perturb_vectors, tiny_model, tiny_tokenizer
 
 IDS = [0, *range(30, 49)]
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
@@ -47,7 +47,7 @@ def create_module(model_type, **options):
 
 def build_graph(module, kind="clt", node_count=8):
     model = LanguageModel(module, get_tokenizer())
-    return Features(random_dictionary(kind, [0, 2], width=32, model=model), model).attribute(IDS, node_count)
+    return Features(create_random_dictionary(kind, [0, 2], width=32, model=model), model).attribute(IDS, node_count)
 
 
 @pytest.mark.parametrize("model_type", CONFIGS)
@@ -92,7 +92,7 @@ def test_queries_that_differ_only_at_late_positions_are_refused():
     module = tiny_model("llama")
     module.model.layers[1].self_attn.q_proj.register_forward_hook(double_late_queries)
     model = LanguageModel(module, get_tokenizer())
-    block, features = AttentionDecomposition(model, 1), Features(random_dictionary(width=32, model=model), model)
+    block, features = AttentionDecomposition(model, 1), Features(create_random_dictionary(width=32, model=model), model)
     verify_decomposition([block], IDS)
     features.attribute(IDS, 1).qk("L1H0", -1, 3)
     with pytest.raises(UserError, match=r"attention logits of LlamaAttention in block 1 .* on 50 tokens"):
@@ -116,7 +116,7 @@ def test_graph_refuses_recurrent_quantized_and_offloaded_models():
     with pytest.raises(UserError, match=r"Lfm2ShortConv in block 0 .* is not attention"):
         build_graph(create_module("lfm2", layer_types=["conv", "full_attention"] * 2))
     model = LanguageModel(tiny_model("llama"), get_tokenizer())
-    features = Features(random_dictionary(width=32, model=model), model)
+    features = Features(create_random_dictionary(width=32, model=model), model)
     layer = model.blocks[2].mlp.up_proj
     for reason, weight in ("quantized", layer.weight.to(torch.uint8)), ("offloaded", layer.weight.to("meta")):
         layer.weight = torch.nn.Parameter(weight, requires_grad=False)
@@ -129,7 +129,7 @@ def test_16_bit_graph_equals_float32_graph(layout, dtype):
     half, full = (perturb_vectors(tiny_model(layout)).to(dtype) for _ in range(2))
     model = LanguageModel(half, get_tokenizer())
     assert model.unembedding  # It is cached before the graph, while the weights have 16 bits.
-    actual = Features(random_dictionary("wcc", [0, 2], width=32, model=model), model).attribute(IDS, 8)
+    actual = Features(create_random_dictionary("wcc", [0, 2], width=32, model=model), model).attribute(IDS, 8)
     expected = build_graph(full.float(), "wcc")
     assert_close(actual.edges, expected.edges)
     source = next(node for node in expected.nodes if node.kind == "error" and node.position == len(IDS) - 1)

@@ -8,7 +8,7 @@ import torch
 from dictlearn import Features, LanguageModel, UserError
 from dictlearn.model.attention import AttentionDecomposition, verify_decomposition
 from dictlearn.model.sites import HookPoint
-from support import LAYOUTS, perturb_vectors, random_dictionary, tiny_model, tiny_tokenizer
+from support import LAYOUTS, create_random_dictionary, perturb_vectors, tiny_model, tiny_tokenizer
 
 IDS = [[0, *range(20, 31)], [0, *range(50, 61)]]
 ALL_TOKENS = torch.ones(2, 12, dtype=torch.bool)
@@ -150,7 +150,7 @@ def test_unembedding_rejects_unknown_logit_function():
 )
 def test_format_1_migration_preserves_hook_points(layout, output_hook):
     model = LanguageModel(tiny_model(layout), tiny_tokenizer())
-    dictionary = random_dictionary("transcoder", layers=[1], width=32, model=model)
+    dictionary = create_random_dictionary("transcoder", layers=[1], width=32, model=model)
     assert Features(dictionary, model).spec.writes == (MLP_OUT,)
     dictionary.spec = dataclasses.replace(dictionary.spec, models=(model.fingerprint._replace(sketch=""),))
     assert Features(dictionary, model).spec.sites == (MLP_IN, HookPoint(1, output_hook))

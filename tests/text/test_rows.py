@@ -12,7 +12,7 @@ from dictlearn import Features, LanguageModel, UserError
 from dictlearn.model.tokens import TokenizerAdapter
 from dictlearn.text.corpus import compute_digest, open_corpus
 from dictlearn.text.documents import Chat, count_characters, parse_chat
-from support import load_run_weights, random_dictionary, read_prose, tiny_tokenizer, write_rows
+from support import create_random_dictionary, load_run_weights, read_prose, tiny_tokenizer, write_rows
 
 # As in SmolLM2-Instruct, the turn markers are BOS and EOS.
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
@@ -91,7 +91,7 @@ def test_invalid_message_error_names_line(tmp_path):
 def test_chat_template_is_applied_once_and_markers_have_features(chat_model, tiny):
     expected_ids = chat_model.tokenizer.apply_chat_template(MESSAGES)["input_ids"]
     text = chat_model.tokenizer.apply_chat_template(MESSAGES, tokenize=False)
-    features = Features(random_dictionary("sae", width=32, model=chat_model), chat_model)
+    features = Features(create_random_dictionary("sae", width=32, model=chat_model), chat_model)
     for document in MESSAGES, text:
         tokens = features.read([document])[0]
         assert [token.id for token in tokens] == expected_ids
@@ -142,7 +142,7 @@ def test_chat_digest_is_stable_and_length_includes_reasoning():
 
 
 def test_prompts_get_generation_header_and_training_text_does_not(chat_model):
-    features, chat = Features(random_dictionary("sae", width=32, model=chat_model), chat_model), MESSAGES[:3]
+    features, chat = Features(create_random_dictionary("sae", width=32, model=chat_model), chat_model), MESSAGES[:3]
     prompt_ids, training_ids = (
         chat_model.tokenizer.apply_chat_template(chat, add_generation_prompt=add)["input_ids"] for add in (True, False)
     )

@@ -35,10 +35,10 @@ def train_and_abort(job, run, step=20, **options):
     """Train with a checkpoint every `step` steps, and abort just before the second checkpoint."""
     original_step = DictionaryTrainer.step
 
-    def failing_step(learner, batch, step_index):
+    def failing_step(trainer, batch, step_index):
         if step_index == 2 * step - 1:
             raise KeyError
-        return original_step(learner, batch, step_index)
+        return original_step(trainer, batch, step_index)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyError):
         patch.setattr(DictionaryTrainer, "step", failing_step)

@@ -16,7 +16,7 @@ from dictlearn.finetuning.l0_control import L0Controller
 from dictlearn.finetuning.loss import SplicedObjective
 from dictlearn.finetuning.text import iterate_shuffled_batches
 from dictlearn.text.documents import MaskedTokenIds
-from support import compute_replacement_kl, load_external, random_dictionary, write_rows
+from support import compute_replacement_kl, create_random_dictionary, load_external, write_rows
 
 SEQUENCES = [[0, *range(5, 30)], [0, *range(50, 60)]]
 
@@ -53,7 +53,7 @@ def test_finetune_lowers_held_out_kl_at_equal_l0_without_reading_held_out_text(t
     ],
 )
 def test_losses_match_evaluation_and_finite_differences(tiny, kind, options):
-    dictionary = random_dictionary(kind, width=32, model=tiny, **options)
+    dictionary = create_random_dictionary(kind, width=32, model=tiny, **options)
     objective = SplicedObjective(tiny, dictionary)
     if objective.splices.is_joint:  # A later layer's jump at its threshold would enter the finite difference.
         dictionary.threshold.data.zero_()
@@ -79,7 +79,7 @@ def test_losses_match_evaluation_and_finite_differences(tiny, kind, options):
 
 @pytest.mark.parametrize(("kind", "skip"), [("transcoder", False), ("clt", True)])
 def test_kl_and_gradients_match_dense_replacement_model_on_unmasked_tokens(tiny, kind, skip):
-    dictionary = random_dictionary(kind, width=32, model=tiny, skip=skip)
+    dictionary = create_random_dictionary(kind, width=32, model=tiny, skip=skip)
     sequences = [MaskedTokenIds(SEQUENCES[0], [index >= 18 for index in range(len(SEQUENCES[0]))])]
     parameters = [dictionary.w_enc, dictionary.b_enc, dictionary.w_dec, dictionary.b_dec, *[dictionary.w_skip] * skip]
     kl = SplicedObjective(tiny, dictionary).compute_losses(sequences, 0).kl
@@ -90,7 +90,7 @@ def test_kl_and_gradients_match_dense_replacement_model_on_unmasked_tokens(tiny,
 
 
 def test_finetuned_centred_dictionary_exports_the_same_function(tiny_run, tiny, tmp_path):
-    dictionary = random_dictionary("sae", [1], width=32, model=tiny, centred=True, context=64)
+    dictionary = create_random_dictionary("sae", [1], width=32, model=tiny, centred=True, context=64)
     dictionary.spec = replace(dictionary.spec, corpora=dictlearn.load(tiny_run / "dictionaries/wcc-64").spec.corpora)
     centre_input_weights(dictionary)
     dictionary.save(tmp_path / "start")
@@ -105,7 +105,10 @@ def test_finetuned_centred_dictionary_exports_the_same_function(tiny_run, tiny, 
 @pytest.mark.parametrize("bias_shift", [-0.7, 0.7])
 @pytest.mark.parametrize("is_relu", [False, True])
 def test_calibration_restores_l0_of_each_group(bias_shift, is_relu):
-    dictionary, x = random_dictionary("sae"), torch.randn(2000, 3, 16, generator=torch.Generator().manual_seed(0))
+    dictionary, x = (
+        create_random_dictionary("sae"),
+        torch.randn(2000, 3, 16, generator=torch.Generator().manual_seed(0)),
+    )
     dictionary.threshold.data *= not is_relu
     expected = dictionary.encode(x).indices()[1].bincount().tolist()
     controller = L0Controller(dictionary, x.split(500))
@@ -121,7 +124,7 @@ def test_calibration_restores_l0_of_each_group(bias_shift, is_relu):
     [("diff", False, "the kind diff"), ("sae", False, "records no corpus"), ("sae", True, "no held-out split")],
 )
 def test_finetune_refuses_invalid_input_before_writing(tmp_path, kind, has_text, message):
-    random_dictionary(kind).save(tmp_path / "start")
+    create_random_dictionary(kind).save(tmp_path / "start")
     flags = ["--text", str(write_rows(tmp_path / "rows.jsonl", ["One document."]))] * has_text
     with pytest.raises(SystemExit, match=message):
         cli.main(["finetune", str(tmp_path / "start"), "--out", str(tmp_path / "tuned"), *flags])

@@ -13,7 +13,7 @@ from dictlearn.training import momentum
 from dictlearn.training.optimizer import L0_CLIP_RATIO
 from dictlearn.training.train_step import JUMP_GRADIENT_SCALE, DictionaryTrainer
 from dictlearn_kernels import KernelDispatcher
-from support import DEVICE, random_dictionary
+from support import DEVICE, create_random_dictionary
 
 BANDWIDTH, COEFFICIENT, TARGET = 0.5, 0.7, 6
 
@@ -95,7 +95,7 @@ CASES = [
 def test_step_gradients_match_autograd(backend, kind, options, settings, monkeypatch):
     monkeypatch.setattr(momentum, "FEATURES_PER_SLOT", 1)  # Every feature has a first moment, which shows its gradient.
     device = torch.device(DEVICE if backend == "triton" else "cpu")
-    dictionary = random_dictionary(kind, layers=(0, 1), features=7, width=8, **options)
+    dictionary = create_random_dictionary(kind, layers=(0, 1), features=7, width=8, **options)
     torch.manual_seed(0)
     batch = Batch(2 * torch.randn(len(dictionary.spec.reads), 21, 8), torch.randn(len(dictionary.spec.writes), 21, 8))
     batch.inputs[:, 2:] *= 0.4  # the first two tokens then have a far higher L0 than the rest
@@ -105,10 +105,10 @@ def test_step_gradients_match_autograd(backend, kind, options, settings, monkeyp
 
     fixed = {"sparsity.control": "fixed", "sparsity.coefficient": COEFFICIENT, "dictionary.bandwidth": BANDWIDTH}
     dictionary.to(device).kernels = KernelDispatcher(device, backend, crossover=None if backend == "dense" else 1.0)
-    learner = DictionaryTrainer("d", dictionary, load_config(fixed | settings), TARGET, Mesh.from_device(device))
-    if pool := learner.optimizer.pool:
+    trainer = DictionaryTrainer("d", dictionary, load_config(fixed | settings), TARGET, Mesh.from_device(device))
+    if pool := trainer.optimizer.pool:
         pool.assign_slots(torch.ones_like(pool.slots, dtype=torch.bool))
-    learner.step(Batch(*(tensor.to(device) for tensor in batch)), 1)
+    trainer.step(Batch(*(tensor.to(device) for tensor in batch)), 1)
 
     if pool:  # b_dec moves halfway to its optimum first, and the other gradients are taken there
         exact["b_dec"] = dictionary.b_dec.detach().cpu().double().requires_grad_()
@@ -127,7 +127,7 @@ def test_step_gradients_match_autograd(backend, kind, options, settings, monkeyp
     for name, grad in grads.items():  # after one step, Adam's first moment is 1 − β₁ times the gradient
         assert grad.any()
         torch.testing.assert_close(
-            (learner.state | learner.pooled_state)[f"{name}.mean"].cpu().double() / (1 - learner.optimizer.betas[0]),
+            (trainer.state | trainer.pooled_state)[f"{name}.mean"].cpu().double() / (1 - trainer.optimizer.betas[0]),
             grad,
             atol=1e-4,
             rtol=1e-4,
@@ -136,7 +136,7 @@ def test_step_gradients_match_autograd(backend, kind, options, settings, monkeyp
 
 
 def test_forward_gradients_match_autograd():
-    dictionary = random_dictionary("clt", skip=True).folded()
+    dictionary = create_random_dictionary("clt", skip=True).folded()
     torch.manual_seed(0)
     x, targets = torch.randn(70, 3, 16, requires_grad=True), torch.randn(70, 3, 16)
     exact = {name: tensor.detach().double().requires_grad_() for name, tensor in dictionary.named_parameters()}

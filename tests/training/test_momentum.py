@@ -12,7 +12,7 @@ from benchmarks.contenders import create_trainer
 from benchmarks.workload import Shape, Workload
 from dictlearn.mesh import Mesh
 from dictlearn.training.momentum import MomentumPool
-from support import ROOT, random_dictionary, read_metrics, start_python, wait_for_exit
+from support import ROOT, create_random_dictionary, read_metrics, start_python, wait_for_exit
 
 RESHARDING_WORKER = """
 import contextlib, os, signal, sys, torch, dictlearn
@@ -47,7 +47,7 @@ def test_checkpoint_bytes_per_parameter(kind, state_dtype, max_bytes, tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_selection_keeps_the_momentum_of_features_that_stay(seed):
     torch.manual_seed(seed)
-    dictionary = random_dictionary("wcc", features=64)
+    dictionary = create_random_dictionary("wcc", features=64)
     pool, groups = (
         MomentumPool(dictionary, 4, Mesh()),
         [g for g, _ in dictionary.spec.decoder.connections],

@@ -10,7 +10,7 @@ from dictlearn.cli import main
 from dictlearn.mesh import Mesh
 from dictlearn.training import checkpoints, feature_order
 from dictlearn.training.train_step import DictionaryTrainer
-from support import make_activations, random_dictionary
+from support import create_random_dictionary, make_activations
 
 
 def measure_prefix_fvu(dictionary, x, feature_count):
@@ -36,7 +36,7 @@ def test_nested_prefix_reconstructs_better_than_a_flat_one(activation, tmp_path)
 
 
 def test_exported_prefix_computes_the_first_features(tmp_path):
-    dictionary, x = random_dictionary("clt", skip=True, nesting=(4, 10)), torch.randn(40, 3, 16)
+    dictionary, x = create_random_dictionary("clt", skip=True, nesting=(4, 10)), torch.randn(40, 3, 16)
     dictionary.save(tmp_path / "d")
     arguments = ["export", str(tmp_path / "d"), "--format", "dictlearn", "--out", str(tmp_path / "prefix"), "--prefix"]
     with pytest.raises(SystemExit, match="no prefix of 5"):
@@ -56,7 +56,7 @@ def test_sorting_permutes_whole_features_by_frequency(kind, monkeypatch):
     trainers = []
     for last_sort_progress in 1, 0:
         monkeypatch.setattr(feature_order, "LAST_SORT_PROGRESS", last_sort_progress)
-        trainers.append(DictionaryTrainer("d", random_dictionary(kind, nesting=(4, 10)), config, 6, Mesh()))
+        trainers.append(DictionaryTrainer("d", create_random_dictionary(kind, nesting=(4, 10)), config, 6, Mesh()))
         for step, batch in enumerate(batches, 1):
             trainers[-1].step(batch, step)
     actual, expected = (trainer.state | trainer.dictionary.state_dict() for trainer in trainers)

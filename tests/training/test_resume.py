@@ -208,10 +208,10 @@ def test_full_disk_keeps_last_valid_checkpoint(job, tmp_path, monkeypatch):
 def test_non_finite_loss_keeps_last_valid_checkpoint(job, tmp_path, monkeypatch, log_every):
     step = DictionaryTrainer.step
 
-    def overflowing_step(learner, batch, step_index):
+    def overflowing_step(trainer, batch, step_index):
         if step_index == 24:
-            learner.dictionary.b_dec.fill_(torch.inf)
-        return step(learner, batch, step_index)
+            trainer.dictionary.b_dec.fill_(torch.inf)
+        return step(trainer, batch, step_index)
 
     monkeypatch.setattr(DictionaryTrainer, "step", overflowing_step)
     with pytest.raises(UserError, match=r"not finite.*checkpoint is step 21"):
@@ -227,12 +227,12 @@ def test_async_checkpoint_writes_snapshot_while_training_continues(job, tmp_path
             written.append(advanced.wait(30) and torch.stack([t for name, _, t in contents.parts if name == "w_dec"]))
         write(directory, spec, contents)
 
-    def recording_step(learner, batch, step_index):
+    def recording_step(trainer, batch, step_index):
         if step_index == 8:
-            expected.append(learner.dictionary.w_dec.clone())
+            expected.append(trainer.dictionary.w_dec.clone())
         if step_index == 12:
             advanced.set()
-        return step(learner, batch, step_index)
+        return step(trainer, batch, step_index)
 
     monkeypatch.setattr(checkpoints, "write_weights", blocking_write)
     monkeypatch.setattr(DictionaryTrainer, "step", recording_step)

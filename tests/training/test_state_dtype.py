@@ -49,7 +49,7 @@ def test_resume_is_exact(bfloat16_settings, run_directory, tmp_path, monkeypatch
     step = DictionaryTrainer.step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
-            DictionaryTrainer, "step", lambda learner, batch, index: step(learner, batch, index + 0 // (index - 29))
+            DictionaryTrainer, "step", lambda trainer, batch, index: step(trainer, batch, index + 0 // (index - 29))
         )
         dictlearn.train(bfloat16_settings, tmp_path)
     dictlearn.train(bfloat16_settings, tmp_path)

@@ -21,7 +21,7 @@ from dictlearn.training.replay import CudaGraphCapture, ReplayCache
 from dictlearn.training.train_step import DictionaryTrainer
 from dictlearn_kernels import KernelDispatcher
 from dictlearn_kernels.gpu import backward, decode, encode, rounding, segments
-from support import DEVICE, random_dictionary
+from support import DEVICE, create_random_dictionary
 
 KERNELS = [
     (encode, "encode_kernel"),
@@ -42,18 +42,18 @@ CASES = [
 ]
 
 
-def create_learner(kind, activation, settings):
+def create_trainer(kind, activation, settings):
     settings = settings | {"train.learning_rate": 1e-4}  # so that TopK's last cutoff always has enough candidates
     config = load_config(settings | {"dictionary.activation": activation, "train.tokens": 20 * 1024})
     options = {"top_k": 2 if activation == "topk" else None, "skip": config.dictionary.skip}
     options["nesting"] = tuple(config.dictionary.nesting)
-    dictionary = random_dictionary(kind, layers=(0, 1), features=6, width=8, **options).to(DEVICE)
+    dictionary = create_random_dictionary(kind, layers=(0, 1), features=6, width=8, **options).to(DEVICE)
     dictionary.convert_matrices(torch.bfloat16 if "train.state_dtype" in settings else torch.float32)
     dictionary.kernels = KernelDispatcher(DEVICE, "triton", crossover=1.0)
-    learner = DictionaryTrainer("test", dictionary, config, 2 * dictionary.spec.group_count, Mesh.from_device(DEVICE))
+    trainer = DictionaryTrainer("test", dictionary, config, 2 * dictionary.spec.group_count, Mesh.from_device(DEVICE))
     generator = torch.Generator().manual_seed(0)
     sizes = len(dictionary.spec.reads), len(dictionary.spec.writes)
-    return learner, Batch(*(torch.randn(size, 5, 8, generator=generator).to(DEVICE) for size in sizes))
+    return trainer, Batch(*(torch.randn(size, 5, 8, generator=generator).to(DEVICE) for size in sizes))
 
 
 def describe_argument(value):
@@ -104,7 +104,7 @@ class RecordedKernel:
 
 @pytest.mark.parametrize(("kind", "activation", "settings"), CASES)
 def test_step_has_one_synchronization_few_launches_and_a_static_graph(kind, activation, settings, monkeypatch):
-    (learner, batch), recorder, graphs = create_learner(kind, activation, settings), LaunchRecorder(monkeypatch), []
+    (trainer, batch), recorder, graphs = create_trainer(kind, activation, settings), LaunchRecorder(monkeypatch), []
 
     def replay(function):
         start_index = len(recorder.launches)
@@ -113,11 +113,11 @@ def test_step_has_one_synchronization_few_launches_and_a_static_graph(kind, acti
         recorder.launches[start_index:] = [("replay", ())]
         return result
 
-    learner.replays.capture = lambda function: lambda: replay(function)
+    trainer.replays.capture = lambda function: lambda: replay(function)
     for step in 1, 2, 3, 19:  # steps in the warm-up, and one with learning rate decay and threshold rescaling
         recorder.launches.clear()
         with recorder:
-            learner.step(batch, step)
+            trainer.step(batch, step)
     names = [name for name, _ in recorder.launches]
     assert names.count("replay") == 1 and len(names) <= 40
     assert sum(name in SYNCHRONIZING for name in names) == 1
@@ -128,14 +128,14 @@ def test_step_has_one_synchronization_few_launches_and_a_static_graph(kind, acti
 @pytest.mark.parametrize(("kind", "activation", "settings"), CASES)
 def test_captured_function_runs_on_fake_tensors(kind, activation, settings, monkeypatch):
     """A fake tensor has no values, so reading one, or taking a shape from one, raises."""
-    (learner, batch), functions = create_learner(kind, activation, settings), []
-    learner.replays.capture = functions.append
+    (trainer, batch), functions = create_trainer(kind, activation, settings), []
+    trainer.replays.capture = functions.append
     for step in 1, 2:
-        learner.step(batch, step)
+        trainer.step(batch, step)
     LaunchRecorder(monkeypatch, runs_kernels=False)
     with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
         result = functions[0]()
-    assert result.activation_counts.shape == learner.dictionary.b_enc.shape and result.activation_counts.fake_mode
+    assert result.activation_counts.shape == trainer.dictionary.b_enc.shape and result.activation_counts.fake_mode
 
 
 def test_step_on_a_mesh_is_static_between_its_collectives(monkeypatch):
@@ -178,9 +178,9 @@ def fail_to_capture(function):
 def test_enable_replays_requires_match_with_eager_step(capture, message, caplog, monkeypatch):
     monkeypatch.setattr(replay_check, "ROW_COUNT", 4)
     monkeypatch.setattr(replay_check, "FEATURE_COUNT", 4)
-    learner, _ = create_learner("acausal", "jumprelu", {})
-    replay_check.enable_replays(learner, lambda: capture)
-    assert (learner.replays.capture is None) == bool(message)
+    trainer, _ = create_trainer("acausal", "jumprelu", {})
+    replay_check.enable_replays(trainer, lambda: capture)
+    assert (trainer.replays.capture is None) == bool(message)
     assert message in caplog.text
 
 
@@ -195,5 +195,5 @@ def test_replay_cache_runs_each_call_once_and_separates_keys():
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 @pytest.mark.parametrize(("kind", "activation", "settings"), CASES)
 def test_cuda_graph_matches_the_eager_step(kind, activation, settings):
-    learner, _ = create_learner(kind, activation, settings)
-    assert replay_check.find_replay_difference(learner, CudaGraphCapture()) is None
+    trainer, _ = create_trainer(kind, activation, settings)
+    assert replay_check.find_replay_difference(trainer, CudaGraphCapture()) is None

@@ -12,9 +12,9 @@ from dictlearn.cli import main
 from dictlearn.dictionary.spec import KINDS
 from dictlearn.interop.conversion import export_dictionary, import_dictionary
 from support import (
+    create_random_dictionary,
     format_flags,
     load_run_weights,
-    random_dictionary,
     read_metrics,
     read_prose,
     start_python,
@@ -39,8 +39,8 @@ def base_run(settings, tmp_path_factory):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_rescale_preserves_reconstruction(kind):
-    source = random_dictionary(kind, skip=kind == "clt")
-    other, scaled = random_dictionary(kind, seed=1), copy.deepcopy(source)
+    source = create_random_dictionary(kind, skip=kind == "clt")
+    other, scaled = create_random_dictionary(kind, seed=1), copy.deepcopy(source)
     scaled.set_normalization(other.input_mean, other.input_scale, other.output_mean, other.output_scale)
     x = torch.randn(40, len(source.layers), 16, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(

@@ -4,33 +4,26 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from .attribution.graph import Graph
-from .attribution.graph_data import load_graph
-from .attribution.outputs import TargetSpec
-from .dictionary.loading import find_dictionary, get_training_corpora
-from .dictionary.module import Dictionary
-from .dictionary.serialization import read_spec
-from .errors import CorruptFileError, UserError
-from .features import activations, interventions, matching
-from .features.activations import Activations, Token
-from .features.collection import DictionaryGroup, LoadOptions, bind_to_model, open_dictionary, open_model
-from .features.generation import generate_texts
-from .features.gradients import Gradients, compute_feature_gradients
-from .features.held_out_text import HeldOutText, TextSources
-from .features.ids import Feature, FeatureLike
-from .features.inputs import tokenize_prompt, tokenize_prompts
-from .features.labels import (
+from ..attribution.graph import Graph
+from ..attribution.graph_data import load_graph
+from ..attribution.outputs import TargetSpec
+from ..dictionary.loading import find_dictionary, get_training_corpora
+from ..dictionary.module import Dictionary
+from ..dictionary.serialization import read_spec
+from ..errors import CorruptFileError, UserError
+from ..features import matching
+from ..features.collection import DictionaryGroup, LoadOptions, bind_to_model, open_dictionary, open_model
+from ..features.held_out_text import HeldOutText, TextSources
+from ..features.ids import Feature, FeatureLike
+from ..features.labels import (
     FamilyMembership,
     Label,
     ManualLabel,
@@ -39,32 +32,21 @@ from .features.labels import (
     locate_labels,
     save_labels,
 )
-from .features.matching import Matches
-from .features.record import Record
-from .features.records import Records, collect_records, load_records, locate_records
-from .model.tokens import TokenizedSequence
-from .progress import report_wait
-from .storage.outputs import require_writable
-from .storage.run_directory import ResultFile
+from ..features.matching import Matches
+from ..features.record import Record
+from ..features.records import Records, collect_records, load_records, locate_records
+from ..model.tokens import TokenizedSequence
+from ..storage.outputs import require_writable
+from ..storage.run_directory import ResultFile
+from .interventions import InterventionMethods
+from .prompts import Prompt
 
 logger = logging.getLogger(__name__)
 
 RECORD_TOKENS, MATCH_TOKENS, GRAPH_NODES = 100_000, 30_000, 1000
 
-# BOS is prepended to a text or chat. Token ids are used unchanged.
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Tensor
-Indices = int | Sequence[int] | Tensor
 
-
-class NextToken(NamedTuple):
-    """A candidate for the next token, with its probability under the model."""
-
-    token: str
-    id: int
-    probability: float
-
-
-class Features:
+class Features(InterventionMethods):
     """A dictionary bound to its language model, to read, inspect and intervene on its features.
 
     A feature is identified by (block, index) or "block/index". A prompt is a text or a list of chat messages, which is
@@ -122,193 +104,7 @@ class Features:
         corpora = get_training_corpora(self.directory) if self.directory else self.spec.corpora
         return DictionaryGroup({name: self.dictionary}, self.model, corpora, directories)
 
-    # Feature activations
-
-    def token_ids(self, text: Prompt) -> list[int]:
-        """Return the model's input for a text or a chat, BOS included. All positions are indices into this list."""
-        return tokenize_prompt(self.model.tokens, text).ids
-
-    def __call__(self, prompt: Prompt) -> list[Token]:
-        """Compute the active features of each token of one prompt.
-
-        Args:
-            prompt: A text, a chat or a list of token ids.
-
-        Returns:
-            One `Token` per position. If `prompt` is a text, the prepended BOS is omitted.
-        """
-        tokens = self._encode_sequences([tokenize_prompt(self.model.tokens, prompt)])[0]
-        return tokens[len(self.model.tokens.bos_ids) :] if isinstance(prompt, str) else tokens
-
-    def read(self, prompts: Any, context: int | None = None) -> Activations:
-        """Compute the feature activations of multiple prompts.
-
-        Args:
-            prompts: An iterable of texts, chats or lists of token ids, or a tokenizer's padded output.
-            context: Window length in tokens. A longer prompt is split into windows that each begin with BOS. If None,
-                a prompt longer than the model's maximum context raises UserError.
-
-        Returns:
-            Activations with one row per token, BOS included. Their `matrix` is sparse, [tokens, layers·features].
-        """
-        return self._encode_sequences(tokenize_prompts(self.model.tokens, prompts), context)
-
-    def _encode_sequences(self, sequences: list[TokenizedSequence], context: int | None = None) -> Activations:
-        max_length, limit = max((len(sequence.ids) for sequence in sequences), default=0), self.model.max_context
-        if context is not None and not 2 <= context <= limit:
-            raise UserError(f"context is {context}; expected 2 to {limit:,} tokens")
-        if context is None and max_length > limit:
-            raise UserError(
-                f"a text has {max_length:,} tokens, but the model accepts at most {limit:,}; to read it in windows, "
-                f"use features.read(texts, context={min(limit, self.spec.context)})"
-            )
-        return activations.compute_activations(self.model, self.dictionary, sequences, context)
-
-    # Model outputs
-
-    def _tokenize_nonempty(self, prompt: Prompt) -> TokenizedSequence:
-        sequence = tokenize_prompt(self.model.tokens, prompt)
-        if not sequence.ids:
-            raise UserError("the prompt is empty; expected at least one token")
-        return sequence
-
-    def logits(self, prompt: Prompt) -> Tensor:
-        """Compute the model's logits at every position, with any active intervention applied.
-
-        Args:
-            prompt: A text, a chat or a list of token ids.
-
-        Returns:
-            The logits, [tokens, vocabulary].
-        """
-        ids = self._tokenize_nonempty(prompt).ids
-        return self.model.run_with_cache([ids], logits_at=torch.ones(1, len(ids), dtype=torch.bool)).logits
-
-    def next_tokens(self, prompt: Prompt, count: int = 5) -> list[NextToken]:
-        """Predict the next token, with any active intervention applied.
-
-        Args:
-            prompt: A text, a chat or a list of token ids.
-            count: The number of candidates to return.
-
-        Returns:
-            The `count` most probable tokens, in descending order of probability.
-        """
-        ids = self._tokenize_nonempty(prompt).ids
-        logits = self.model.run_with_cache([ids], logits_at=torch.arange(len(ids))[None] == len(ids) - 1).logits[0]
-        probabilities, tokens = logits.softmax(0)[: self.model.tokens.vocabulary_size].topk(
-            min(count, self.model.tokens.vocabulary_size)
-        )
-        return list(
-            map(NextToken, self.model.tokens.get_token_labels(tokens.tolist()), tokens.tolist(), probabilities.tolist())
-        )
-
-    def token_id(self, token: str) -> int:
-        """Return the id of one token. Raise UserError if `token` is not exactly one token.
-
-        Args:
-            token: The token's text as it appears in the middle of a sequence, such as " the".
-        """
-        return self.model.tokens.get_token_id(token)
-
-    def generate(self, prompt: Prompt, max_new_tokens: int = 40, **options: Any) -> str | list[str]:
-        """Generate a continuation of `prompt`, with any active intervention applied.
-
-        Args:
-            prompt: A text, a chat or a list of token ids.
-            max_new_tokens: The maximum number of tokens to generate.
-            **options: Keyword arguments for transformers' `generate`. By default, decoding is greedy. An option that
-                would have no effect, such as `temperature` without `do_sample=True`, raises UserError.
-
-        Returns:
-            The generated text, without the prompt. If `num_return_sequences` is above 1, a list of that many texts.
-        """
-        texts = generate_texts(self.model, self._tokenize_nonempty(prompt).ids, max_new_tokens, options)
-        return texts if len(texts) > 1 else texts[0]
-
-    # Interventions and attribution
-
-    def intervene(
-        self,
-        ablate: FeatureLike | Iterable[FeatureLike] = (),
-        steer: Mapping[Any, float] | None = None,
-        clamp: Mapping[Any, float] | None = None,
-        *,
-        at: Indices | None = None,
-        on: Indices | None = None,
-    ) -> AbstractContextManager[None]:
-        """Return a context manager that edits feature activations in every forward pass of the model.
-
-        The edits apply to each unmasked token that both `at` and `on` select. Nest contexts to edit different features
-        at different positions.
-
-        Args:
-            ablate: Features whose activations are set to 0.
-            steer: Maps each feature to an amount that is added to its activation.
-            clamp: Maps each feature to the value that its activation is set to.
-            at: Positions to edit, where BOS is 0. None selects all.
-            on: Token ids to edit. None selects all.
-        """
-        edits = interventions.parse_feature_edits(self.dictionary, ablate, steer or {}, clamp or {})
-        return interventions.InterventionContext(self.model, self.dictionary, edits, at, on)
-
-    def ablate(
-        self, features: FeatureLike | Iterable[FeatureLike], on: Indices | None = None, *, at: Indices | None = None
-    ) -> AbstractContextManager[None]:
-        """Return a context manager that subtracts the contribution of `features`. See `intervene`.
-
-        Args:
-            features: Features whose activations are set to 0.
-            on: Token ids to edit. None selects all.
-            at: Positions to edit, where BOS is 0. None selects all.
-        """
-        return self.intervene(ablate=features, at=at, on=on)
-
-    def steer(
-        self, amounts: Mapping[Any, float], on: Indices | None = None, *, at: Indices | None = None
-    ) -> AbstractContextManager[None]:
-        """Return a context manager that adds to feature activations. See `intervene`.
-
-        Args:
-            amounts: Maps each feature to an amount that is added to its activation.
-            on: Token ids to edit. None selects all.
-            at: Positions to edit, where BOS is 0. None selects all.
-        """
-        return self.intervene(steer=amounts, at=at, on=on)
-
-    def clamp(
-        self, amounts: Mapping[Any, float], on: Indices | None = None, *, at: Indices | None = None
-    ) -> AbstractContextManager[None]:
-        """Return a context manager that sets feature activations. See `intervene`.
-
-        Args:
-            amounts: Maps each feature to the value that its activation is set to.
-            on: Token ids to edit. None selects all.
-            at: Positions to edit, where BOS is 0. None selects all.
-        """
-        return self.intervene(clamp=amounts, at=at, on=on)
-
-    def gradients(
-        self, prompt: Prompt, target: str | int | Callable[[Tensor], Tensor], position: int = -1
-    ) -> Gradients:
-        """Compute the gradient of a logit with respect to every feature at every position.
-
-        Args:
-            prompt: A text, a chat or a list of token ids.
-            target: A token, a token id, or a function that maps the logits, [vocabulary], to a scalar tensor.
-            position: The position whose logits are differentiated. A negative value counts from the end.
-
-        Returns:
-            Gradients whose `values` are [tokens, layers, features], inactive features included, and 0 on masked tokens.
-        """
-        sequence = self._tokenize_nonempty(prompt)
-        if not -len(sequence.ids) <= position < len(sequence.ids):
-            raise UserError(f"position {position} is out of range for a prompt of {len(sequence.ids)} tokens")
-        objective = target if callable(target) else itemgetter(self.model.tokens.get_token_id(target))
-        acts = self._encode_sequences([sequence])
-        position %= len(sequence.ids)
-        with report_wait("Computing gradients"):
-            return compute_feature_gradients(self.model, self.dictionary, acts, position, objective)
+    # Attribution graphs
 
     def attribute(self, prompt: Prompt, nodes: int | None = GRAPH_NODES, target: TargetSpec = None) -> Graph:
         """Compute the attribution graph of `prompt`.
@@ -401,8 +197,7 @@ class Features:
         """The examples, activation rate and logit effects of every feature.
 
         The first access loads them from `records_file`. Otherwise it calls `gather`, and saves the result
-        there if
-        `records_file` is set and writable.
+        there if `records_file` is set and writable.
         """
         if saved_records := self.load_saved_records():
             return saved_records

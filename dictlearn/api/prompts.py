@@ -1,0 +1,138 @@
+"""The methods of `Features` that run the model on prompts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..dictionary.module import Dictionary
+from ..dictionary.spec import DictionarySpec
+from ..errors import UserError
+from ..features import activations
+from ..features.activations import Activations, Token
+from ..features.generation import generate_texts
+from ..features.inputs import tokenize_prompt, tokenize_prompts
+from ..model.language_model import LanguageModel
+from ..model.tokens import TokenizedSequence
+
+# BOS is prepended to a text or chat. Token ids are used unchanged.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Tensor
+
+
+class NextToken(NamedTuple):
+    """A candidate for the next token, with its probability under the model."""
+
+    token: str
+    id: int
+    probability: float
+
+
+class PromptMethods:
+    """Reads feature activations and model outputs."""
+
+    model: LanguageModel
+    dictionary: Dictionary
+    spec: DictionarySpec
+
+    def token_ids(self, text: Prompt) -> list[int]:
+        """Return the model's input for a text or a chat, BOS included. All positions are indices into this list."""
+        return tokenize_prompt(self.model.tokens, text).ids
+
+    def __call__(self, prompt: Prompt) -> list[Token]:
+        """Compute the active features of each token of one prompt.
+
+        Args:
+            prompt: A text, a chat or a list of token ids.
+
+        Returns:
+            One `Token` per position. If `prompt` is a text, the prepended BOS is omitted.
+        """
+        tokens = self._encode_sequences([tokenize_prompt(self.model.tokens, prompt)])[0]
+        return tokens[len(self.model.tokens.bos_ids) :] if isinstance(prompt, str) else tokens
+
+    def read(self, prompts: Any, context: int | None = None) -> Activations:
+        """Compute the feature activations of multiple prompts.
+
+        Args:
+            prompts: An iterable of texts, chats or lists of token ids, or a tokenizer's padded output.
+            context: Window length in tokens. A longer prompt is split into windows that each begin with BOS. If None,
+                a prompt longer than the model's maximum context raises UserError.
+
+        Returns:
+            Activations with one row per token, BOS included. Their `matrix` is sparse, [tokens, layers·features].
+        """
+        return self._encode_sequences(tokenize_prompts(self.model.tokens, prompts), context)
+
+    def _encode_sequences(self, sequences: list[TokenizedSequence], context: int | None = None) -> Activations:
+        max_length, limit = max((len(sequence.ids) for sequence in sequences), default=0), self.model.max_context
+        if context is not None and not 2 <= context <= limit:
+            raise UserError(f"context is {context}; expected 2 to {limit:,} tokens")
+        if context is None and max_length > limit:
+            raise UserError(
+                f"a text has {max_length:,} tokens, but the model accepts at most {limit:,}; to read it in windows, "
+                f"use features.read(texts, context={min(limit, self.spec.context)})"
+            )
+        return activations.compute_activations(self.model, self.dictionary, sequences, context)
+
+    def _tokenize_nonempty(self, prompt: Prompt) -> TokenizedSequence:
+        sequence = tokenize_prompt(self.model.tokens, prompt)
+        if not sequence.ids:
+            raise UserError("the prompt is empty; expected at least one token")
+        return sequence
+
+    def logits(self, prompt: Prompt) -> Tensor:
+        """Compute the model's logits at every position, with any active intervention applied.
+
+        Args:
+            prompt: A text, a chat or a list of token ids.
+
+        Returns:
+            The logits, [tokens, vocabulary].
+        """
+        ids = self._tokenize_nonempty(prompt).ids
+        return self.model.run_with_cache([ids], logits_at=torch.ones(1, len(ids), dtype=torch.bool)).logits
+
+    def next_tokens(self, prompt: Prompt, count: int = 5) -> list[NextToken]:
+        """Predict the next token, with any active intervention applied.
+
+        Args:
+            prompt: A text, a chat or a list of token ids.
+            count: The number of candidates to return.
+
+        Returns:
+            The `count` most probable tokens, in descending order of probability.
+        """
+        ids = self._tokenize_nonempty(prompt).ids
+        logits = self.model.run_with_cache([ids], logits_at=torch.arange(len(ids))[None] == len(ids) - 1).logits[0]
+        probabilities, tokens = logits.softmax(0)[: self.model.tokens.vocabulary_size].topk(
+            min(count, self.model.tokens.vocabulary_size)
+        )
+        return list(
+            map(NextToken, self.model.tokens.get_token_labels(tokens.tolist()), tokens.tolist(), probabilities.tolist())
+        )
+
+    def token_id(self, token: str) -> int:
+        """Return the id of one token. Raise UserError if `token` is not exactly one token.
+
+        Args:
+            token: The token's text as it appears in the middle of a sequence, such as " the".
+        """
+        return self.model.tokens.get_token_id(token)
+
+    def generate(self, prompt: Prompt, max_new_tokens: int = 40, **options: Any) -> str | list[str]:
+        """Generate a continuation of `prompt`, with any active intervention applied.
+
+        Args:
+            prompt: A text, a chat or a list of token ids.
+            max_new_tokens: The maximum number of tokens to generate.
+            **options: Keyword arguments for transformers' `generate`. By default, decoding is greedy. An option that
+                would have no effect, such as `temperature` without `do_sample=True`, raises UserError.
+
+        Returns:
+            The generated text, without the prompt. If `num_return_sequences` is above 1, a list of that many texts.
+        """
+        texts = generate_texts(self.model, self._tokenize_nonempty(prompt).ids, max_new_tokens, options)
+        return texts if len(texts) > 1 else texts[0]
