@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -142,10 +142,8 @@ def _open_dataset(source: str, column: str | None, subset: str | None, split: st
                 saved = datasets.load_from_disk(source)
             dataset = saved[split] if isinstance(saved, dict) else saved
             return Corpus(source, [SavedDatasetShard(dataset, Path(source), column)])
-        stream = hub.retry_request(
-            f"Listing the shards of {source}",
-            lambda: datasets.load_dataset(source, subset, split=split, streaming=True, revision=commit or revision),
-        )
+        load = partial(datasets.load_dataset, source, subset, split=split, streaming=True, revision=commit or revision)
+        stream = hub.retry_request(f"Listing the shards of {source}", load)
     except Exception as error:
         if re.search(r"Config name is missing|BuilderConfig .* not found", str(error)):
             subset_names = ", ".join(datasets.get_dataset_config_names(source, revision=commit or revision))

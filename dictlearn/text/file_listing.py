@@ -36,12 +36,8 @@ def _walk_directory(directory: Path, skipped: Counter[str]) -> list[Path]:
         for name in list(subdirectories):
             subdirectory = Path(root, name)
             is_environment = any((subdirectory / marker).exists() for marker in ENVIRONMENT_MARKERS)
-            if (
-                name.startswith(".")
-                or name in GENERATED_DIRECTORIES
-                or is_environment
-                or subdirectory.resolve() in visited
-            ):
+            is_excluded = name.startswith(".") or name in GENERATED_DIRECTORIES or is_environment
+            if is_excluded or subdirectory.resolve() in visited:
                 subdirectories.remove(name)
                 skipped[f"{name}/"] += 1
         files += [Path(root, name) for name in names if not name.startswith(".")]
@@ -76,9 +72,8 @@ def _select_files(files: list[Path]) -> FileListing:
     """Select all text files if most are in no supported data format, as in a repository; else only the data files."""
     data_files = [file for file in files if readers.is_readable(file)]
     source_files = [file for file in files if not readers.is_readable(file) and _is_text(file)]
-    if len(source_files) >= max(MIN_SOURCE_FILES, len(data_files)) or _sum_file_sizes(source_files) > _sum_file_sizes(
-        data_files
-    ):
+    has_many_sources = len(source_files) >= max(MIN_SOURCE_FILES, len(data_files))
+    if has_many_sources or _sum_file_sizes(source_files) > _sum_file_sizes(data_files):
         return FileListing(sorted([*source_files, *filter(_is_text, data_files)], key=str), verbatim=True)
     # A dataset directory often contains a dataset card next to the data.
     return FileListing([file for file in data_files if file.name.lower() != "readme.md"] or data_files, verbatim=False)

@@ -62,10 +62,8 @@ def verify_history(corpus: Corpus, saved: dict[str, Any]) -> ScanHistory:
     _require_same_names(corpus, [shard["name"] for shard in saved["shards"]])
     scanned = range(*saved["scanned"])
     checksums = Counter({index: shard["checksum"] for index, shard in enumerate(saved["shards"])})
-    shard_pairs = enumerate(zip(corpus.shards, saved["shards"]))
-    stale_indices = {
-        index for index, (shard, saved_shard) in shard_pairs if not shard.stamp or shard.stamp != saved_shard["stamp"]
-    }
+    stamps = [(shard.stamp, saved_shard["stamp"]) for shard, saved_shard in zip(corpus.shards, saved["shards"])]
+    stale_indices = {index for index, (stamp, saved_stamp) in enumerate(stamps) if not stamp or stamp != saved_stamp}
     current: Counter[int] = Counter()
     if stale_indices:
         sampler = get_sampler_type(saved.get("uses_lanes", False))(corpus, lambda *_: (), saved["seed"])
@@ -82,10 +80,8 @@ def _verify_sequential_history(corpus: Corpus, saved_shards: list[dict[str, Any]
     """Verify formats 1 and 2, which read each shard from its start.
 
     Format 2 has a running checksum of the documents read."""
-    names = Counter(shard.name for shard in corpus.shards)
-    saved_shards = [
-        shard for shard in saved_shards if names[shard["name"]] or shard["name"] not in corpus.ignored_names
-    ]
+    removed_names = set(corpus.ignored_names) - {shard.name for shard in corpus.shards}
+    saved_shards = [shard for shard in saved_shards if shard["name"] not in removed_names]
     _require_same_names(corpus, [shard["name"] for shard in saved_shards])
     for index, (shard, saved) in enumerate(zip(corpus.shards, saved_shards)):
         if corpus.is_streamed or (shard.stamp and shard.stamp == saved["stamp"]):

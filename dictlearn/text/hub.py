@@ -69,6 +69,5 @@ def download_dataset_file(dataset: str, filename: str, revision: str | None) -> 
 
 
 def make_unreadable_source_error(source: str, error: Exception) -> UserError:
-    return UserError(
-        f"data.source {source!r} is not a file, a directory or a readable Hub dataset: {get_first_line(error)}"
-    )
+    reason = get_first_line(error)
+    return UserError(f"data.source {source!r} is not a file, a directory or a readable Hub dataset: {reason}")

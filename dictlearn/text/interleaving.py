@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -66,10 +67,8 @@ class ShardInterleaver:
         self._char_counts = [0] * len(self.lanes)
         progress_bar = PolledProgressBar("Streaming text", lambda: (sum(self._char_counts), POOL_CHARS))
         with progress_bar, ThreadPoolExecutor(len(self.lanes)) as executor:
-            lanes = range(len(self.lanes))
-            rows_by_lane, next_offsets = zip(
-                *executor.map(lambda lane: self._read_lane_rows(epoch, lane, offsets[lane]), lanes)
-            )
+            results = executor.map(self._read_lane_rows, repeat(epoch), range(len(self.lanes)), offsets)
+            rows_by_lane, next_offsets = zip(*results)
         hasher = PassageHasher(hash_integers(self.seed, *np.ravel(offsets).tolist()), epoch, self.numbers_copies)
         passages: list[Passage] = []
         for shard_index, (location, document) in (row for lane_rows in rows_by_lane for row in lane_rows):

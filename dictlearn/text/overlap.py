@@ -52,11 +52,8 @@ def _find_unchanged_shards(files: list[FileIdentity], sample: DigestSample, trai
     if not recorded_files:
         return set(range(len(files))) if trained.matches_digests(sample.digests) else set()
     sizes, digests = {file.byte_count for file in recorded_files}, trained.sampled_digests
-    return {
-        index
-        for index, file in enumerate(files)
-        if file.byte_count in sizes and _starts_with_digests(sample.by_shard.get(index, {}), digests)
-    }
+    candidates = [index for index, file in enumerate(files) if file.byte_count in sizes]
+    return {index for index in candidates if _starts_with_digests(sample.by_shard.get(index, {}), digests)}
 
 
 def is_minor_overlap(corpus: Corpus, sample: DigestSample, shared_shards: set[int]) -> bool:

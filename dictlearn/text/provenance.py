@@ -133,9 +133,8 @@ class TrainingCorpusInfo(NamedTuple):
     holds_out: bool | None = None  # None for a dictionary of format 1, for which only the run's settings are known.
     digests: str = ""  # Sorted little-endian uint32 values, in base64.
     is_whole: bool = False  # Whether `digests` covers every document.
-    positions: dict[str, Any] | None = (
-        None  # By `ActivationSource.position_key`: the first position that training did not read.
-    )
+    # By `ActivationSource.position_key`: the first position that training did not read.
+    positions: dict[str, Any] | None = None
     # Encoded as `digests`: the held-out documents, or a sample of them. None in earlier releases.
     held_out_digests: str | None = None
     # FILE_IDENTITY_DTYPE values in base64. Empty if `held_out_digests` is complete, and for a Hub dataset.

@@ -177,9 +177,8 @@ def describe_location(path: object, location: Location) -> str:
     """Format a file and a location in it. A byte offset is converted to its line."""
     if isinstance(location, int):
         with open(str(path), "rb") as file:
-            sizes = (
-                min(LINE_COUNT_CHUNK_BYTES, location - offset) for offset in range(0, location, LINE_COUNT_CHUNK_BYTES)
-            )
+            offsets = range(0, location, LINE_COUNT_CHUNK_BYTES)
+            sizes = (min(LINE_COUNT_CHUNK_BYTES, location - offset) for offset in offsets)
             line_number = 1 + sum(file.read(size).count(b"\n") for size in sizes)
         location = f"line {line_number}"
     return f"{path}: {location}".removesuffix(": ")
@@ -247,17 +246,20 @@ def split_file(path: Path, part_bytes: int) -> list[tuple[range, int]]:
     """
     if path.suffix.lower() in (".jsonl", ".ndjson"):
         size = path.stat().st_size
-        return [
-            (range(offset, offset + part_bytes), min(part_bytes, size - offset))
-            for offset in range(0, size, part_bytes)
-        ]
+        offsets = range(0, size, part_bytes)
+        return [(range(offset, offset + part_bytes), min(part_bytes, size - offset)) for offset in offsets]
     if path.suffix.lower() != ".parquet":
         return []
     import pyarrow.parquet
 
     with name_errors(path):
         group_count = pyarrow.parquet.read_metadata(path).num_row_groups
-    group_bytes = 1 + path.stat().st_size // max(1, group_count)
-    stride = max(1, part_bytes // group_bytes)
-    parts = [range(first, min(first + stride, group_count)) for first in range(0, group_count, stride)]
-    return [(part, len(part) * group_bytes) for part in parts]
+    return split_rows(group_count, path.stat().st_size, part_bytes)
+
+
+def split_rows(row_count: int, byte_count: int, part_bytes: int) -> list[tuple[range, int]]:
+    """Divide rows or row groups, of `byte_count` bytes in all, into ranges of about `part_bytes`, with their sizes."""
+    row_bytes = 1 + byte_count // max(1, row_count)
+    stride = max(1, part_bytes // row_bytes)
+    parts = [range(first, min(first + stride, row_count)) for first in range(0, row_count, stride)]
+    return [(part, len(part) * row_bytes) for part in parts]

@@ -233,9 +233,8 @@ class CorpusSampler(WindowSampler):
                 continue
             for passage, value in zip(passages, hasher.hash_document(document_digest, char_count, len(passages))):
                 if start <= (priority := (arc_start + value % arc_length) % PRIORITY_RANGE) < stop:
-                    window.passages.add_record(
-                        (epoch_start + priority, shard_index, location, passage), count_characters(passage)
-                    )
+                    record = epoch_start + priority, shard_index, location, passage
+                    window.passages.add_record(record, count_characters(passage))
         self.progress = scanned_bytes + byte_count, total_bytes
         return checksum
 

@@ -28,6 +28,7 @@ class Shard:
     """One file or dataset shard of a corpus."""
 
     name: str
+    origin: object  # The path or the name that error messages show.
     stamp: str = ""  # Changes whenever the content may have changed. Empty if there is no cheap check.
     byte_count: int = 0  # 0 if the size is unknown.
 
@@ -40,7 +41,7 @@ class Shard:
         return []
 
     def describe_location(self, location: Location) -> str:
-        return readers.describe_location(self.name, location)
+        return readers.describe_location(self.origin, location)
 
 
 def get_stamp(path: Path) -> str:
@@ -52,16 +53,13 @@ def get_stamp(path: Path) -> str:
 class FileShard(Shard):
     def __init__(self, path: Path, column: str | None, is_verbatim: bool) -> None:
         self.path, self.column, self.is_verbatim = path, column, is_verbatim
-        self.name, self.stamp, self.byte_count = path.name, get_stamp(path), path.stat().st_size
+        self.name, self.origin, self.stamp, self.byte_count = path.name, path, get_stamp(path), path.stat().st_size
 
     def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
         return readers.read_measured_file(self.path, self.column, self.is_verbatim, part)
 
     def split_into_parts(self, part_bytes: int) -> list[tuple[range, int]]:
         return [] if self.is_verbatim else readers.split_file(self.path, part_bytes)
-
-    def describe_location(self, location: Location) -> str:
-        return readers.describe_location(self.path, location)
 
 
 class SavedDatasetShard(Shard):
@@ -70,27 +68,20 @@ class SavedDatasetShard(Shard):
     name = "shard 0"
 
     def __init__(self, dataset: Any, directory: Path, column: str | None) -> None:
-        self.dataset, self.directory, self.column = dataset, directory, column
+        self.dataset, self.origin, self.column = dataset, directory, column
         self.stamp = " ".join(map(get_stamp, sorted(directory.rglob("*.arrow"))))
         self.byte_count = dataset.data.nbytes
 
     def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
         part = part or range(len(self.dataset))
         rows = self.dataset.select(part) if part else ()
-        with readers.name_errors(self.directory):
+        with readers.name_errors(self.origin):
             for read_count, row in enumerate(rows, 1):
                 parsed_rows = readers.parse_rows([(f"row {part.start + read_count}", row)], self.column)
                 yield from ((read_count / len(part), parsed_row) for parsed_row in parsed_rows)
 
     def split_into_parts(self, part_bytes: int) -> list[tuple[range, int]]:
-        row_count = len(self.dataset)
-        row_bytes = 1 + self.byte_count // max(1, row_count)
-        stride = max(1, part_bytes // row_bytes)
-        parts = [range(first, min(first + stride, row_count)) for first in range(0, row_count, stride)]
-        return [(part, len(part) * row_bytes) for part in parts]
-
-    def describe_location(self, location: Location) -> str:
-        return readers.describe_location(self.directory, location)
+        return readers.split_rows(len(self.dataset), self.byte_count, part_bytes)
 
 
 class HubShard(Shard):
@@ -98,7 +89,7 @@ class HubShard(Shard):
 
     def __init__(self, stream: Any, index: int, source: str, column: str | None, commit: str | None) -> None:
         self.stream, self.index, self.source, self.column = stream, index, source, column
-        self.name, self.stamp = f"shard {index}", commit or ""
+        self.name, self.origin, self.stamp = f"shard {index}", f"{source}, shard {index}", commit or ""
         self.retry_seconds = hub.RETRY_SECONDS
 
     def _stream_rows(self, skipped_count: int) -> Iterator[tuple[int, Any]]:
@@ -127,9 +118,6 @@ class HubShard(Shard):
 
     def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
         return ((0.0, row) for _, rows in self.read_numbered_rows(0) for row in rows)
-
-    def describe_location(self, location: Location) -> str:
-        return readers.describe_location(f"{self.source}, {self.name}", location)
 
 
 def _read_sotu() -> Iterator[str]:
@@ -178,7 +166,7 @@ BUILTIN_TITLES = {
 
 class BuiltinShard(Shard):
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name = self.origin = name
 
     def read_measured_rows(self, part: range | None = None) -> Iterator[MeasuredRow]:
         return ((0.0, ("", document)) for document in BUILTIN_READERS[self.name]())

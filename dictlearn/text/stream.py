@@ -3,7 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -146,8 +146,7 @@ class TextReader:
 
     def _defer_task(self, task: Callable[[], Any], is_needed_soon: bool) -> Callable[[], Any]:
         """Return a function that returns the result of `task`, which starts in the background if `is_needed_soon`."""
-        future: Future | None = self._thread.submit(task) if is_needed_soon else None
-        return future.result if future else task
+        return self._thread.submit(task).result if is_needed_soon else task
 
     def _read_windows(
         self, sampler: WindowSampler, start: int, history: ScanHistory

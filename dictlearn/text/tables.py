@@ -46,8 +46,6 @@ def _read_quoted_rows(lines: Iterator[str], delimiter: str, skip_spaces: bool) -
 class _QuotingError(Exception):
     """Invalid quoting. The arguments are the index of the row's first line and the cause."""
 
-    pass
-
 
 def _read_tsv_rows(lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
     """Like `_read_quoted_rows`, accepting both literal quotes (scripts) and quoted, escaped cells (spreadsheets)."""
@@ -62,10 +60,8 @@ def _read_tsv_rows(lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
             last_line = '"' + next_line  # Reopen the quote on this line, so that each line is searched only once.
         row = "".join(row_lines)
         cells = re.findall(r'\t("(?:[^"]|"")*"(?=\t|\Z)|[^\t]*)', "\t" + row.removesuffix("\n"))
-        yield (
-            line_index,
-            [cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell for cell in cells],
-        )
+        unquoted = [cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell for cell in cells]
+        yield line_index, unquoted
 
 
 def _parse_integers(cell: str, line_number: int) -> list[int]:
@@ -101,17 +97,13 @@ def read_table_rows(file: IO[str], delimiters: str, columns: Sequence[str]) -> I
     header_index, delimiter = _find_header(first_lines, delimiters, columns)
     lines = chain(first_lines[header_index:], file)
     skip_spaces = f"{delimiter} " in "".join(first_lines[header_index : header_index + 1])
-    rows = (
-        _read_tsv_rows(lines)
-        if delimiter == delimiters[0] == "\t"
-        else _read_quoted_rows(lines, delimiter, skip_spaces)
-    )
+    is_tsv = delimiter == delimiters[0] == "\t"
+    rows = _read_tsv_rows(lines) if is_tsv else _read_quoted_rows(lines, delimiter, skip_spaces)
     try:
         _, names = next(rows, (0, []))
         keys = [*map(_normalize_name, names)]
-        min_cell_count = 1 + next(
-            (keys.index(key) for key in map(_normalize_name, columns) if key in keys), len(names) - 1
-        )
+        column_indices = (keys.index(key) for key in map(_normalize_name, columns) if key in keys)
+        min_cell_count = 1 + next(column_indices, len(names) - 1)
         for index, cells in rows:
             line_number = header_index + index + 1
             if not any(cell.strip() for cell in cells):
@@ -120,10 +112,8 @@ def read_table_rows(file: IO[str], delimiters: str, columns: Sequence[str]) -> I
                 raise UserError(f"line {line_number} has more cells than the header; put quotes around the text")
             if len(cells) < min_cell_count:
                 raise UserError(f"line {line_number} has {len(cells)} cells, and the header has {len(names)}")
-            yield (
-                line_number,
-                {name: _parse_cell(key, cell, line_number) for name, key, cell in zip(names, keys, cells)},
-            )
+            row = {name: _parse_cell(key, cell, line_number) for name, key, cell in zip(names, keys, cells)}
+            yield line_number, row
     except _QuotingError as error:
         index, reason = error.args
         raise UserError(
