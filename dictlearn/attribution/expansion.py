@@ -35,7 +35,7 @@ def _get_gradient_floats(targets: LinearTargets) -> int:
     return GRADIENT_FLOATS * (1 if targets.directions.is_cpu else 64)
 
 
-def split_target_batches(replacement: ReplacementModel, targets: LinearTargets) -> Iterator[slice]:
+def split_target_batches(targets: LinearTargets) -> Iterator[slice]:
     """Yield slices of `targets`, which must be sorted by position, from the last batch to the first.
 
     A batch's gradients extend only to its last target's position, so earlier batches can be larger.
@@ -43,9 +43,8 @@ def split_target_batches(replacement: ReplacementModel, targets: LinearTargets) 
     max_floats = _get_gradient_floats(targets)
     stop = len(targets.positions)
     while stop > 0:
-        batch_size = max(
-            MIN_BATCH_SIZE, max_floats // ((int(targets.positions[stop - 1]) + 1) * targets.directions.shape[1])
-        )
+        target_floats = (int(targets.positions[stop - 1]) + 1) * targets.directions.shape[1]
+        batch_size = max(MIN_BATCH_SIZE, max_floats // target_floats)
         yield slice(max(0, stop - batch_size), stop)
         stop -= batch_size
 
@@ -68,12 +67,9 @@ def _require_edge_memory(replacement: ReplacementModel, targets: LinearTargets, 
     batch_size = max(MIN_BATCH_SIZE, len(targets.positions), _get_gradient_floats(targets) // target_floats)
     batch_floats = min(row_count, batch_size) * (GRADIENT_COPIES * target_floats + len(sources.kind))
     column_count = row_count + int((sources.kind != FEATURE).sum())
-    require_memory(
-        replacement.count_vector_floats() + batch_floats + row_count * (len(sources.kind) + 3 * column_count),
-        targets.directions.device,
-        f"a graph of {length:,} tokens with nodes={node_count:,}",
-        "use a shorter prompt or fewer nodes",
-    )
+    float_count = replacement.count_vector_floats() + batch_floats + row_count * (len(sources.kind) + 3 * column_count)
+    description = f"a graph of {length:,} tokens with nodes={node_count:,}"
+    require_memory(float_count, targets.directions.device, description, "use a shorter prompt or fewer nodes")
 
 
 def compute_influence(outputs: EdgeBatch, weights: Tensor, batches: list[EdgeBatch], source_count: int) -> Tensor:
@@ -115,10 +111,9 @@ def expand_features(
             is_pending[selected] = False
             for layer in sources.layer[selected].unique().tolist():
                 indices = selected[sources.layer[selected] == layer]
-                layer_targets = replacement.build_feature_targets(
-                    layer, sources.position[indices], sources.index[indices]
-                )
-                for part in split_target_batches(replacement, layer_targets):
+                positions, features = sources.position[indices], sources.index[indices]
+                layer_targets = replacement.build_feature_targets(layer, positions, features)
+                for part in split_target_batches(layer_targets):
                     batches.append(_compute_batch(replacement, layer, indices[part], layer_targets.take(part)))
                     progress.update(len(batches[-1].source_indices))
     return outputs, batches, compute_influence(outputs, weights, batches, len(is_pending))

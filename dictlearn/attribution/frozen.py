@@ -136,9 +136,8 @@ class FrozenAttention:
     def backward(self, gradient: StreamGradient, length: int) -> Tensor:
         """Backpropagate from attn_out to the block's input. Return [length, targets, d_model]."""
         if gradient.positions is None:
-            return linear(
-                rearrange(self._backward_to_values(gradient.rows), "head t b k -> t b (head k)"), self._w_v_transposed
-            )
+            value_grad = rearrange(self._backward_to_values(gradient.rows), "head t b k -> t b (head k)")
+            return linear(value_grad, self._w_v_transposed)
         # In sparse form, each head contributes one direction per target, weighted at each key by its pattern.
         directions = torch.bmm(self._backward_to_heads(gradient.rows)[0].transpose(0, 1), self.w_v)
         weights = self.pattern[:, gradient.positions, :length]

@@ -103,22 +103,17 @@ class Graph(GraphData):
         output_batch, batches, influence = expand_features(self.replacement, self._output_targets, weights, node_count)
 
         sources, output_count = self.replacement.sources, len(self.outputs)
-        expanded = (
-            torch.cat([influence.new_empty(0).long(), *(batch.source_indices for batch in batches)]).sort().values
-        )
+        index_batches = [batch.source_indices for batch in batches]
+        expanded = torch.cat([influence.new_empty(0).long(), *index_batches]).sort().values
         expanded = expanded[sources.layer[expanded].argsort(stable=True)]  # Sort by layer, then position.
         non_features = [(sources.kind == kind).nonzero()[:, 0] for kind in (ERROR, EMBEDDING)]
         indices = torch.cat([expanded, *non_features])
         self._sources, self.activations = sources.take(indices), sources.activation[expanded].cpu()
         position, layer = int(self._output_targets.positions[0]), len(self.model.blocks)
-        self.nodes = [
-            *(Node("output", layer, position, index) for index in range(output_count)),
-            *build_nodes(self._sources),
-        ]
-
-        node_indices = torch.full_like(sources.kind, -1).index_copy_(
-            0, indices, output_count + torch.arange(len(indices)).to(indices)
-        )
+        output_nodes = [Node("output", layer, position, index) for index in range(output_count)]
+        self.nodes = output_nodes + build_nodes(self._sources)
+        node_indices = torch.full_like(sources.kind, -1)
+        node_indices[indices] = output_count + torch.arange(len(indices)).to(indices)
         is_unexpanded = ((sources.kind == FEATURE) & (node_indices < 0)).float()
         self.edges = torch.zeros(output_count + len(expanded), len(self.nodes))
         self.biases, self.unexpanded, unexplained = torch.zeros(3, len(self.edges))
@@ -149,7 +144,7 @@ class Graph(GraphData):
         for layer in layers.unique().tolist():
             in_layer = layers == layer
             targets = self.replacement.build_feature_targets(layer, positions[in_layer].to(device), indices[in_layer])
-            for part in split_target_batches(self.replacement, targets):
+            for part in split_target_batches(targets):
                 yield feature_rows[in_layer][part], targets.take(part)
 
     @cached_property
@@ -169,9 +164,8 @@ class Graph(GraphData):
             for rows, batch in self.iterate_targets(targets.unique()):
                 in_batch = torch.isin(targets, rows)
                 indices = torch.searchsorted(rows, targets[in_batch]).to(batch.positions.device)
-                batch_loadings = compute_loadings(
-                    self.replacement, batch, indices, self._sources.take(sources[in_batch] - len(self.outputs))
-                )
+                batch_sources = self._sources.take(sources[in_batch] - len(self.outputs))
+                batch_loadings = compute_loadings(self.replacement, batch, indices, batch_sources)
                 self._verify_loadings(batch_loadings, rows, indices.cpu(), sources[in_batch])
                 for name, part in batch_loadings.items():
                     parts.setdefault(name, torch.zeros(len(targets)))[in_batch] = part

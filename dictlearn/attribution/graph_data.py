@@ -112,9 +112,8 @@ class GraphData:
 
         table, pieces = DataFrame(self.features.numpy(), columns=["layer", "position", "feature"]), self.prompt.pieces
         tokens = [pieces[position] for position in table.position]
-        table = table.assign(
-            token=tokens, activation=self.activations.numpy(), influence=self.influence[self._feature_slice].numpy()
-        )
+        influence = self.influence[self._feature_slice].numpy()
+        table = table.assign(token=tokens, activation=self.activations.numpy(), influence=influence)
         return table.sort_values("influence", ascending=False, ignore_index=True)
 
     def pruned(

@@ -17,19 +17,14 @@ class _LoadingRecorder:
     def __init__(
         self, replacement: ReplacementModel, targets: LinearTargets, target_indices: Tensor, sources: EdgeSources
     ) -> None:
-        self.replacement, self.targets, self.target_indices, self.sources = (
-            replacement,
-            targets,
-            target_indices,
-            sources,
-        )
+        self.replacement, self.targets = replacement, targets
+        self.target_indices, self.sources = target_indices, sources
         self.loadings = {RESIDUAL: replacement.compute_direct_edges(targets, target_indices, sources)}
 
     def observe_attention(self, layer: int, stream_index: int, gradient: StreamGradient) -> None:
         vectors = self.replacement.accumulate_vectors(self.targets, self.sources, stream_index)
-        head_loadings = self.replacement.attention[layer].compute_head_loadings(
-            gradient, self.target_indices, self.sources.position, vectors
-        )
+        attention = self.replacement.attention[layer]
+        head_loadings = attention.compute_head_loadings(gradient, self.target_indices, self.sources.position, vectors)
         self.loadings |= {str(Head(layer, head)): loading for head, loading in enumerate(head_loadings.T)}
 
     def observe_mlp(self, layer: int, stream_index: int, gradient: StreamGradient) -> None:
@@ -47,8 +42,7 @@ def compute_loadings(
     Pair i is the edge from entry i of `sources` to entry `target_indices[i]` of `targets`.
     """
     is_causal = sources.position <= targets.positions[target_indices]
-    recorder = _LoadingRecorder(
-        replacement, targets, target_indices, sources._replace(position=sources.position * is_causal)
-    )
+    causal_sources = sources._replace(position=sources.position * is_causal)
+    recorder = _LoadingRecorder(replacement, targets, target_indices, causal_sources)
     replacement.compute_edges(targets, recorder)
     return {name: (loading * is_causal).cpu() for name, loading in recorder.loadings.items()}

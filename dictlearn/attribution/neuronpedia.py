@@ -101,6 +101,8 @@ def serialize_graph(
     ]
     groups = group_by_family(graph.prompt, kept, families) if graph.custom_groups is None else graph.groups
     links = zip(pruned.sources.tolist(), pruned.targets.tolist(), pruned.weights.tolist())
+    subgraph = serialize_groups(groups, graph.pinned, {node: ids[index] for node, index in kept.items()})
+    settings = {"max_feature_nodes": len(graph.features), "active_features": graph.active_feature_count}
     return {
         "metadata": {
             "slug": format_slug(graph, pruned),
@@ -113,17 +115,9 @@ def serialize_graph(
             "schema_version": 1,
             "replacement_score": graph.replacement_score,
             "completeness_score": graph.completeness_score,
-            "generation_settings": {
-                "max_feature_nodes": len(graph.features),
-                "active_features": graph.active_feature_count,
-            },
+            "generation_settings": settings,
         },
-        "qParams": {
-            **serialize_groups(groups, graph.pinned, {node: ids[index] for node, index in kept.items()}),
-            "linkType": "both",
-            "clickedId": "",
-            "sg_pos": "",
-        },
+        "qParams": {**subgraph, "linkType": "both", "clickedId": "", "sg_pos": ""},
         "nodes": nodes,
         "links": [{"source": ids[source], "target": ids[target], "weight": weight} for source, target, weight in links],
     }

@@ -17,11 +17,7 @@ class Node(NamedTuple):
         return Feature(self.layer, self.index) if self.kind == "feature" else None
 
     def __str__(self) -> str:
-        labels = {
-            "feature": str(self.feature),
-            "error": f"error of block {self.layer}",
-            "output": f"output {self.index}",
-        }
+        labels = {"feature": self.feature, "error": f"error of block {self.layer}", "output": f"output {self.index}"}
         return "bias" if self.kind == "bias" else f"{labels.get(self.kind, self.kind)} at {self.position}"
 
 

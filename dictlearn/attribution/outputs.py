@@ -49,11 +49,8 @@ def resolve_outputs(replacement: ReplacementModel, target: TargetSpec) -> Output
     elif not isinstance(target, tuple | list):
         ids, mixture, weights = torch.tensor([tokens.get_token_id(target)]), torch.eye(1), torch.ones(1)  # type: ignore[arg-type]
     elif len(target) == 2 and all(isinstance(item, str) for item in target):
-        ids, mixture, weights = (
-            torch.tensor([*map(tokens.get_token_id, target)]),
-            torch.tensor([[1.0, -1.0]]),
-            torch.ones(1),
-        )
+        ids = torch.tensor([*map(tokens.get_token_id, target)])
+        mixture, weights = torch.tensor([[1.0, -1.0]]), torch.ones(1)
     elif len(target) in (2, 3):
         return _build_feature_output(replacement, target)
     else:

@@ -61,7 +61,6 @@ def prune_graph(
         is_kept = is_fixed | (torch.isin(indices, sources) & has_input)
         is_edge_kept = is_kept[targets] & is_kept[sources]
         if is_edge_kept.all():
-            return PrunedGraph(
-                indices[is_kept], targets, sources, edges[targets, sources], compute_cumulative_share(influence).float()
-            )
+            cumulative = compute_cumulative_share(influence).float()
+            return PrunedGraph(indices[is_kept], targets, sources, edges[targets, sources], cumulative)
         targets, sources = targets[is_edge_kept], sources[is_edge_kept]

@@ -67,14 +67,10 @@ class ScoreAttribution:
         """
         from pandas import DataFrame, concat
 
-        queries = DataFrame(self.queries.nodes).assign(
-            side="query",
-            contribution=(self.queries.vectors @ self.keys.vectors.sum(0)).numpy(),
-            over_runner_up=self.margin.numpy(),
-        )
-        keys = DataFrame(self.keys.nodes).assign(
-            side="key", contribution=(self.keys.vectors @ self.queries.vectors.sum(0)).numpy()
-        )
+        by_query = (self.queries.vectors @ self.keys.vectors.sum(0)).numpy()
+        by_key, margin = (self.keys.vectors @ self.queries.vectors.sum(0)).numpy(), self.margin.numpy()
+        queries = DataFrame(self.queries.nodes).assign(side="query", contribution=by_query, over_runner_up=margin)
+        keys = DataFrame(self.keys.nodes).assign(side="key", contribution=by_key)
         return concat([queries, keys]).sort_values("contribution", key=abs, ascending=False, ignore_index=True)
 
     def pairs(self, count: int = 20, features_only: bool = False) -> DataFrame:
@@ -93,9 +89,8 @@ class ScoreAttribution:
 
 def parse_head(replacement: ReplacementModel, head_name: str | tuple[int, int]) -> Head:
     """Parse `head_name`, such as "L3H2" or (3, 2). Raise UserError if the model has no such head."""
-    heads = [
-        Head(layer, head) for layer in replacement.layers for head in range(replacement.attention[0].heads.head_count)
-    ]
+    head_count = replacement.attention[0].heads.head_count
+    heads = [Head(layer, head) for layer in replacement.layers for head in range(head_count)]
     parsed = tuple(map(int, re.findall(r"\d+", head_name))) if isinstance(head_name, str) else tuple(head_name)
     if parsed not in heads:
         raise make_unknown_name_error("head", str(head_name), [*map(str, heads)])
@@ -113,7 +108,7 @@ def _build_head_targets(replacement: ReplacementModel, head: Head, part: str, po
 
 
 def _decompose_side(replacement: ReplacementModel, targets: LinearTargets) -> ScoreSide:
-    parts = [replacement.compute_edges(targets.take(part)) for part in split_target_batches(replacement, targets)]
+    parts = [replacement.compute_edges(targets.take(part)) for part in split_target_batches(targets)]
     vectors = torch.cat(parts[::-1], 1)
     indices = vectors.any(1).nonzero()[:, 0]
     return ScoreSide(build_nodes(replacement.sources.take(indices)), vectors[indices].cpu())
@@ -153,18 +148,8 @@ def attribute_score(
     runner_up, difference = None, key_vector
     if logits.isfinite().sum() > 1:
         runner_up = int(logits.index_fill(0, torch.tensor(key), -torch.inf).argmax())
-        difference = (
-            difference - replacement.compute_values(_build_head_targets(replacement, head, "k", runner_up)).cpu()
-        )
-    return ScoreAttribution(
-        head=head,
-        query=query,
-        key=key,
-        score=float(score),
-        attention=float(heads.apply_softmax(block_logits[0, :, query, None])[head.head, 0, key]),
-        queries=queries,
-        keys=keys,
-        position_bias=float(position_bias),
-        runner_up=runner_up,
-        margin=queries.vectors @ difference,
-    )
+        runner_up_targets = _build_head_targets(replacement, head, "k", runner_up)
+        difference = difference - replacement.compute_values(runner_up_targets).cpu()
+    weight = float(heads.apply_softmax(block_logits[0, :, query, None])[head.head, 0, key])
+    bias, margin = float(position_bias), queries.vectors @ difference
+    return ScoreAttribution(head, query, key, float(score), weight, queries, keys, bias, runner_up, margin)

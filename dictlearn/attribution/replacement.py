@@ -28,6 +28,7 @@ from ..model.attention import AttentionDecomposition, record_attention
 from ..model.language_model import LanguageModel
 from ..model.sites import HookPoint
 from ..model.verification import require_close
+from ..model.weights import count_weights
 from .frozen import TOLERANCE, FrozenAttention, FrozenMLP, FrozenNorm, StreamGradient, verify_vectors
 from .memory import require_memory
 from .sources import BIAS, EMBEDDING, ERROR, FEATURE, EdgeSources, SourceVectors, count_padded_vectors
@@ -105,16 +106,12 @@ class ReplacementModel:
         """Raise UserError if the frozen blocks do not fit: their weights, patterns and activations."""
         config, length, layer_count = self.model.resolver.config, len(self.ids), len(self.layers)
         attention = self.model.blocks[0].get_submodule(self.model.resolver.get_architecture(0).attention)
-        weight_floats = 2 * layer_count * sum(parameter.numel() for parameter in attention.parameters())
+        weight_floats = 2 * layer_count * count_weights(attention)
         pattern_floats = (layer_count + PATTERN_COPIES) * getattr(config, "num_attention_heads", 0) * length**2
         activation_floats = ACTIVATION_COPIES * layer_count * length * config.hidden_size
+        float_count = weight_floats + pattern_floats + activation_floats
         for device in {torch.device("cpu"), self.model.device}:
-            require_memory(
-                weight_floats + pattern_floats + activation_floats,
-                device,
-                f"freezing the model on {length:,} tokens",
-                "use a shorter prompt",
-            )
+            require_memory(float_count, device, f"freezing the model on {length:,} tokens", "use a shorter prompt")
 
     def _run_and_freeze(self) -> None:
         self._require_forward_memory()
@@ -124,11 +121,9 @@ class ReplacementModel:
         sites = [*(HookPoint(layer, hook) for layer in self.layers for hook in BLOCK_HOOKS), *self.spec.sites, final]
         forward, attention_logits = record_attention(blocks, [self.ids], sites, is_last)
         self.logits, self.acts = forward.logits[0], {site: value[0] for site, value in forward.acts.items()}
-        is_sink = [
-            self.model.mask.detect_sinks(site.layer, self.acts[HookPoint(site.layer)]) for site in self.spec.sites
-        ]
+        sinks = [self.model.mask.detect_sinks(site.layer, self.acts[HookPoint(site.layer)]) for site in self.spec.sites]
         # This matches the dictionary's token mask.
-        self.keep = (forward.token_mask | forward.sink_mask)[0] & ~torch.stack(is_sink).any(0)
+        self.keep = (forward.token_mask | forward.sink_mask)[0] & ~torch.stack(sinks).any(0)
         self.attention = [FrozenAttention(block, attention_logits.pop(0)[0], self.acts) for block in blocks]
         self.mlps = [FrozenMLP(self.model, layer, self.acts) for layer in self.layers]
         self.final_norm = FrozenNorm(self.model.unembedding.norm, self.acts[final])
@@ -170,14 +165,11 @@ class ReplacementModel:
         token, group, feature = acts.indices().to(x.device)
         blocks = group.new_tensor(spec.feature_layers)[group]
         positions = torch.arange(len(self.ids), device=x.device)
-        return EdgeSources.concatenate(
-            [
-                EdgeSources.from_fields(BIAS, 0, positions.new_full((1,), -1), 0, 1.0),
-                EdgeSources.from_fields(EMBEDDING, -1, positions, positions.new_tensor(self.ids), 1.0),
-                *(EdgeSources.from_fields(ERROR, site.layer, kept, slot, 1.0) for slot, site in enumerate(self.sites)),
-                EdgeSources.from_fields(FEATURE, blocks, kept[token], feature, acts.values().to(x.device)),
-            ]
-        )
+        bias = EdgeSources.from_fields(BIAS, 0, positions.new_full((1,), -1), 0, 1.0)
+        embeddings = EdgeSources.from_fields(EMBEDDING, -1, positions, positions.new_tensor(self.ids), 1.0)
+        by_site = [EdgeSources.from_fields(ERROR, site.layer, kept, slot, 1.0) for slot, site in enumerate(self.sites)]
+        features = EdgeSources.from_fields(FEATURE, blocks, kept[token], feature, acts.values().to(x.device))
+        return EdgeSources.concatenate([bias, embeddings, *by_site, features])
 
     @cached_property
     def _embeddings(self) -> Tensor:
@@ -204,10 +196,8 @@ class ReplacementModel:
         vectors[is_error] = self.errors[slot][sources.position[is_error]]
         for group, block in enumerate(self.spec.feature_layers):
             if len(rows := (is_writer & ~is_error & (sources.layer == block)).nonzero()[:, 0]):
-                decoders = self.dictionary.get_decoder_vectors(group, slot, sources.index[rows].tolist()).to(
-                    vectors.device
-                )
-                vectors[rows] = decoders.mul_(sources.activation[rows, None])
+                decoders = self.dictionary.get_decoder_vectors(group, slot, sources.index[rows].tolist())
+                vectors[rows] = decoders.to(vectors.device).mul_(sources.activation[rows, None])
         if self.before_post_norm and slot < len(self.spec.writes):
             return self.mlps[self.sites[slot].layer].post_norm.forward(vectors, sources.position)
         return vectors
@@ -232,10 +222,8 @@ class ReplacementModel:
 
     def count_vector_floats(self) -> int:
         """Return the total size of `get_source_vectors` over all slots."""
-        vector_count = sum(
-            count_padded_vectors(self.sources.position[self._get_writer_mask(slot, self.sources)], len(self.ids))
-            for slot in (EMBEDDING_SLOT, *range(len(self.sites)))
-        )
+        masks = (self._get_writer_mask(slot, self.sources) for slot in (EMBEDDING_SLOT, *range(len(self.sites))))
+        vector_count = sum(count_padded_vectors(self.sources.position[mask], len(self.ids)) for mask in masks)
         return vector_count * self.errors[0].shape[1]
 
     def get_source_vectors(self, slot: int) -> SourceVectors:
@@ -275,9 +263,8 @@ class ReplacementModel:
         require_close(float(error), TOLERANCE, f"the logits of {type(self.model.module).__name__}")
         directions, biases = (mixture @ part for part in self.model.unembedding.compute_centred_weights(ids))
         last = torch.full((len(mixture),), len(self.ids) - 1, device=self.keep.device)
-        return LinearTargets(
-            HookPoint(self.layers[-1], LOGITS_HOOK), last, directions.to(last.device), biases.to(last.device)
-        )
+        site = HookPoint(self.layers[-1], LOGITS_HOOK)
+        return LinearTargets(site, last, directions.to(last.device), biases.to(last.device))
 
     def compute_values(self, targets: LinearTargets, acts: dict[HookPoint, Tensor] | None = None) -> Tensor:
         """Return the targets' values in the real model, [targets], from `acts` or else the prompt's activations."""
@@ -329,21 +316,17 @@ class ReplacementModel:
         dictionary = self.dictionary
         if self.before_post_norm:
             gradient = self.mlps[layer].post_norm.backward(gradient)
-        skip = (
-            dictionary.w_skip.detach()[slot].float() * dictionary.output_scale[slot] / dictionary.input_scale[slot]
-        ).to(edges.device)
-        rows = linear(gradient.rows, skip.T) * gradient.align_positions(self.keep[:, None])
+        skip = dictionary.w_skip.detach()[slot].float() * dictionary.output_scale[slot] / dictionary.input_scale[slot]
+        rows = linear(gradient.rows, skip.to(edges.device).T) * gradient.align_positions(self.keep[:, None])
         return self._backward_to_stream(self.spec.reads[slot], gradient._replace(rows=rows), edges[0])
 
     def find_last_checkpoint(self, targets: LinearTargets) -> int:
         """Return the slot at which the edges into `targets` begin."""
         if not self.is_stream_dictionary:
             return EMBEDDING_SLOT
-        stream_indices = {
-            slot: self.get_stream_index(site) for slot, site in enumerate(self.sites) if slot != targets.group
-        }
-        earlier = [slot for slot, index in stream_indices.items() if index <= self.get_stream_index(targets.site)]
-        return max(earlier, key=stream_indices.__getitem__, default=EMBEDDING_SLOT)
+        indices = {slot: self.get_stream_index(site) for slot, site in enumerate(self.sites) if slot != targets.group}
+        earlier = [slot for slot, index in indices.items() if index <= self.get_stream_index(targets.site)]
+        return max(earlier, key=indices.__getitem__, default=EMBEDDING_SLOT)
 
     @torch.no_grad()
     def compute_edges(self, targets: LinearTargets, observer: BackwardObserver | None = None) -> Tensor:
@@ -354,9 +337,8 @@ class ReplacementModel:
         length = int(targets.positions.max()) + 1
         edges = targets.directions.new_zeros(self.sources.count_before(length), len(targets.positions))
         edges[0] = targets.biases
-        gradient, stream_index = self._backward_to_stream(
-            targets.site, StreamGradient(targets.directions[None], targets.positions), edges[0]
-        )
+        gradient = StreamGradient(targets.directions[None], targets.positions)
+        gradient, stream_index = self._backward_to_stream(targets.site, gradient, edges[0])
         slot = self.find_last_checkpoint(targets)
         parallel_grad: StreamGradient | None = None  # The gradient through an MLP that reads the block's input.
         while stream_index > (0 if slot == EMBEDDING_SLOT else self.get_stream_index(self.sites[slot])):
@@ -384,14 +366,11 @@ class ReplacementModel:
     def accumulate_vectors(self, targets: LinearTargets, sources: EdgeSources, stream_index: int) -> Tensor:
         """Return what each source has written by `stream_index`, on the paths to `targets`: [sources, d_model]."""
         checkpoint = self.find_last_checkpoint(targets)
-        # The first block whose scale applies to each slot's vectors.
-        first_layers = {
-            checkpoint: 0 if checkpoint == EMBEDDING_SLOT else self.get_stream_index(self.sites[checkpoint]) // 2
-        }
-        if not self.is_stream_dictionary:
-            first_layers |= {
-                slot: site.layer for slot, site in enumerate(self.sites) if self.get_stream_index(site) <= stream_index
-            }
+        start = 0 if checkpoint == EMBEDDING_SLOT else self.get_stream_index(self.sites[checkpoint])
+        first_layers = {checkpoint: start // 2}  # The first block whose scale applies to each slot's vectors.
+        for slot, site in enumerate(self.sites):
+            if not self.is_stream_dictionary and self.get_stream_index(site) <= stream_index:
+                first_layers[slot] = site.layer
         parts = (
             self.compute_vectors(slot, sources).mul_(math.prod(self.block_scales[layer : stream_index // 2]))
             for slot, layer in first_layers.items()
@@ -402,6 +381,5 @@ class ReplacementModel:
         """Return the part of each edge that passes through no branch, [pairs]. Pairs are as in `loadings`."""
         gradient = StreamGradient(targets.directions[None], targets.positions)
         gradient, stream_index = self._backward_to_stream(targets.site, gradient, targets.biases.clone())
-        return (
-            gradient.gather(target_indices, sources.position) * self.accumulate_vectors(targets, sources, stream_index)
-        ).sum(1)
+        vectors = self.accumulate_vectors(targets, sources, stream_index)
+        return (gradient.gather(target_indices, sources.position) * vectors).sum(1)

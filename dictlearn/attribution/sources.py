@@ -29,10 +29,8 @@ class EdgeSources(NamedTuple):
         cls, kind: int, layer: Tensor | int, position: Tensor, index: Tensor | int, activation: Tensor | float
     ) -> EdgeSources:
         """Build sources of one `kind` by broadcasting the fields against each other."""
-        fields = (
-            torch.as_tensor(field, device=position.device) for field in (kind, layer, position, index, activation)
-        )
-        return cls(*torch.broadcast_tensors(*fields))
+        fields = kind, layer, position, index, activation
+        return cls(*torch.broadcast_tensors(*(torch.as_tensor(field, device=position.device) for field in fields)))
 
     @classmethod
     def concatenate(cls, parts: list[EdgeSources]) -> EdgeSources:

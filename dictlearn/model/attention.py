@@ -249,9 +249,8 @@ class AttentionDecomposition:
         if (norm := self._head_norms.get("v")) is not None:
             scale = norm.compute_scale(self._project("v", self.normalize_input(x)))[..., 0].T
             weight, bias = (norm.centre_input(weight.mT) * norm.gain).mT, norm.centre_input(bias) * norm.gain
-        weight, bias, scale = (
-            part.repeat_interleave(self.head_count // len(part), 0) for part in (weight, bias, scale)
-        )
+        repeat_count = self.head_count // len(weight)
+        weight, bias, scale = (part.repeat_interleave(repeat_count, 0) for part in (weight, bias, scale))
         return weight, bias, scale
 
     # Logits and patterns
@@ -307,9 +306,8 @@ class AttentionDecomposition:
                 and (self._head_norms or not precedes_norm)
             ]
             fit_scales = partial(self._fit_scales, [self._project(name, self.normalize_input(x)) for name in "qk"])
-            rotary = min(
-                layouts, key=lambda layout: fit_scales(layout, table, logits[..., :SEARCH_TOKENS, :SEARCH_TOKENS])[1]
-            )
+            search_logits = logits[..., :SEARCH_TOKENS, :SEARCH_TOKENS]
+            rotary = min(layouts, key=lambda layout: fit_scales(layout, table, search_logits)[1])
             scales, error = fit_scales(rotary, table, logits)
         require_close(error, TOLERANCE, f"the attention logits of {self.description} on {x.shape[1]:,} tokens")
         mask = logits[0, 0].isfinite()
@@ -364,9 +362,8 @@ class AttentionDecomposition:
 
     def mix_values(self, x: Tensor, pattern: Tensor) -> Tensor:
         """Compute the pattern-weighted values, [..., tokens, heads·d_head]: the activations at `mixed_site`."""
-        return rearrange(
-            pattern @ self.project_qkv("v", self.normalize_input(x)), "... head tokens k -> ... tokens (head k)"
-        )
+        mixed = pattern @ self.project_qkv("v", self.normalize_input(x))
+        return rearrange(mixed, "... head tokens k -> ... tokens (head k)")
 
     def select_head(self, mixed: Tensor, head: int) -> Tensor:
         """Return a view, [..., d_head], of one head's slice of `mixed`, [..., heads·d_head]."""
@@ -421,9 +418,7 @@ def record_attention(
         recorded[block] = logits
         return value
 
-    with ExitStack() as contexts:
-        for context in model.use_float32(), create_exact_matmul_mode(model.device):
-            contexts.enter_context(context)
+    with model.use_float32(), create_exact_matmul_mode(model.device), ExitStack() as contexts:
         for module in model.blocks:
             contexts.enter_context(register_edit_hook(module, True, discard_logits))
         for block in blocks:
@@ -449,9 +444,8 @@ def verify_decomposition(blocks: Sequence[AttentionDecomposition], ids: list[int
         logit_errors.append(block.fit_logits(x, logits))
         with wrap_layout_errors(block.description):
             mixed = block.mix_values(x, block.apply_softmax(logits))
-            summed = block.compute_output_bias(mixed) + mixed @ block.w_o.flatten(0, 1) * block.compute_output_scale(
-                mixed
-            )
+            head_sum = mixed @ block.w_o.flatten(0, 1) * block.compute_output_scale(mixed)
+            summed = block.compute_output_bias(mixed) + head_sum
         output_errors.append(compute_relative_error(summed, forward.acts[block.output_site]))
         require_close(output_errors[-1], TOLERANCE, f"the output of {block.description}")
     return {"logits": max(logit_errors), "outputs": max(output_errors)}

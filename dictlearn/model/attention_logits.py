@@ -47,10 +47,9 @@ class AttentionLogitRecorder(TorchFunctionMode):
         logits = (query.float() @ key.mT).mul_(scale or query.shape[-1] ** -0.5)
         if is_causal:
             logits.masked_fill_(logits.new_ones(logits.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
-        if attn_mask is not None:
-            is_additive = attn_mask.is_floating_point()
-            logits = (
-                logits + _mark_masked_keys(attn_mask.float()) if is_additive else logits.where(attn_mask, -torch.inf)
-            )
+        if attn_mask is not None and attn_mask.is_floating_point():
+            logits = logits + _mark_masked_keys(attn_mask.float())
+        elif attn_mask is not None:
+            logits = logits.where(attn_mask, -torch.inf)
         self.logits.append(logits.detach().cpu())
         return (logits.softmax(-1) @ value).to(query.dtype)

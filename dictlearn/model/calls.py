@@ -1,6 +1,5 @@
 """Parses the arguments of a decoder call: its tokens, their positions, and its key-value cache."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +26,6 @@ class DecoderCall:
                     f"interventions cannot tell positions from this model's `{name}`; generate with use_cache=False"
                 )
         self.cached_token_count: int = 0 if self.cache is None else int(self.cache.get_seq_length())
-
-    @staticmethod
-    def get_parameter_names(decoder: nn.Module) -> list[str]:
-        return list(inspect.signature(decoder.forward).parameters)
 
     def rerun_decoder(self) -> Any:
         """Run the decoder again with the same arguments, bypassing the hooks on the decoder module itself."""
@@ -59,9 +54,8 @@ class DecoderCall:
         position_ids = self.arguments.get("position_ids")
         if position_ids is not None and position_ids.ndim == 2:  # Each packed sequence restarts at 0.
             return position_ids.expand(sequence_count, -1)
-        return torch.arange(self.cached_token_count, self.cached_token_count + token_count, device=ids.device).expand(
-            sequence_count, -1
-        )
+        positions = torch.arange(self.cached_token_count, self.cached_token_count + token_count, device=ids.device)
+        return positions.expand(sequence_count, -1)
 
     def _get_attention_mask(self, token_count: int) -> Tensor | None:
         """Return the non-padding mask, [sequences, cached and new tokens], or None if the call has no mask."""

@@ -121,12 +121,9 @@ class ChatTemplate:
         They are those of the sentinels in a second rendering, which must otherwise equal `text`.
         """
         for mark_empty in True, False:  # Some templates render an empty reply differently from any other.
-            marked_messages = [
-                _insert_sentinels(message, index, mark_empty and not tool_calls[index])
-                if index in tool_calls
-                else message
-                for index, message in enumerate(chat.messages)
-            ]
+            marked_messages = list(chat.messages)
+            for index, calls in tool_calls.items():
+                marked_messages[index] = _insert_sentinels(chat.messages[index], index, mark_empty and not calls)
             parts = SENTINEL_PATTERN.split(self.render_messages(marked_messages))
             if "".join(parts[::2]) == text:
                 offsets: dict[int, list[int]] = {index: [] for index in tool_calls}
@@ -137,11 +134,8 @@ class ChatTemplate:
 
     def find_assistant_spans(self, chat: Chat, text: str) -> Iterator[TurnSpan]:
         """Yield the spans of the assistant's turns in `text`, the rendered `chat`, with reasoning and tool calls."""
-        tool_calls = {
-            index: self._render_tool_calls(message)
-            for index, message in enumerate(chat.messages)
-            if message["role"] in ASSISTANT_ROLES
-        }
+        replies = {index: message for index, message in enumerate(chat.messages) if message["role"] in ASSISTANT_ROLES}
+        tool_calls = {index: self._render_tool_calls(message) for index, message in replies.items()}
         offsets, previous_end = self._locate_fields(chat, text, tool_calls), 0
         for index, calls in tool_calls.items():
             spans = [TurnSpan(offset, offset, False) for offset in offsets[index]]

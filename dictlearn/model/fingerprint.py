@@ -78,9 +78,8 @@ def serialize_settings(config: Any) -> str:
 
     def flatten_items(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
-            yield from (
-                flatten_items(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
-            )
+            name = f"{prefix}{key}"
+            yield from flatten_items(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
 
     items = flatten_items(config.to_dict())
     return json.dumps({key: value for key, value in items if FUNCTIONAL_KEYS.search(key)}, sort_keys=True, default=str)

@@ -15,7 +15,7 @@ from .architectures import ARCHITECTURES, OUTPUT_PROJECTION_NAMES, Architecture
 from .hooks import EditFunction, StopForward, disable_compilation, register_edit_hook, suspend_hooks
 from .norms import AffineNorm
 from .sites import NAMED_HOOKS, HookPoint
-from .weights import get_input_device
+from .weights import count_weights, get_input_device
 
 _MLP_NORMS = "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"
 
@@ -35,10 +35,6 @@ def unwrap_model(module: Any) -> Any:
     raise UserError(f"{type(module).__name__} is not a Hugging Face causal language model, and does not contain one")
 
 
-def _count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
 class HookPointResolver:
     """The transformer blocks of a model and their hook points.
 
@@ -56,7 +52,7 @@ class HookPointResolver:
         }
         if not parents:
             raise UserError(f"{type(module).__name__} has no list of transformer blocks; expected an nn.ModuleList")
-        self.blocks: nn.ModuleList = max(parents, key=_count_parameters)
+        self.blocks: nn.ModuleList = max(parents, key=count_weights)
         self.decoder: nn.Module = parents[self.blocks]  # Calls the blocks, whichever outer model was called.
         self.config = module.config.get_text_config()
         self.branch_scale: float = getattr(self.config, "residual_multiplier", 1.0)  # Set by Granite.
@@ -86,9 +82,8 @@ class HookPointResolver:
             for layer, block in enumerate(self.blocks):
                 for path, submodule in block.named_modules():
                     for is_input in (True, False) if path in paths else ():
-                        hooks.enter_context(
-                            register_edit_hook(submodule, is_input, partial(record_activation, layer, (path, is_input)))
-                        )
+                        record = partial(record_activation, layer, (path, is_input))
+                        hooks.enter_context(register_edit_hook(submodule, is_input, record))
             hooks.enter_context(register_edit_hook(self.module.get_output_embeddings(), True, stop_forward))
             self.module(input_ids=ids, use_cache=False)
         outputs = [values.get(("", False)) for values in captured]
@@ -165,9 +160,8 @@ class HookPointResolver:
         try:
             return self.module.get_submodule(path)
         except AttributeError:
-            raise make_unknown_name_error(
-                "hook point", path, [*dict(self.module.named_modules()), *NAMED_HOOKS]
-            ) from None
+            choices = [*dict(self.module.named_modules()), *NAMED_HOOKS]
+            raise make_unknown_name_error("hook point", path, choices) from None
 
     def get_module_path(self, submodule: nn.Module) -> str:
         return next(path for path, candidate in self.module.named_modules() if candidate is submodule)
@@ -210,10 +204,8 @@ class HookPointResolver:
             ]
         branch = _BranchEdit(edit, 1.0 if site.hook == "mlp_in" else self.branch_scale, site.hook == "resid_mid")
         path = {"mlp_in": layout.mlp, "mlp_out": layout.mlp_out}.get(site.hook, layout.attention_output_path)
-        return [
-            (block, True, branch.save_input, False),
-            (block.get_submodule(path), site.hook == "mlp_in", branch, first),
-        ]
+        submodule = block.get_submodule(path)
+        return [(block, True, branch.save_input, False), (submodule, site.hook == "mlp_in", branch, first)]
 
 
 class _BranchEdit:
@@ -257,10 +249,9 @@ class _PreGainEdit:
 
     def __call__(self, mlp_in: Tensor) -> Tensor:
         normed = self.norm.normalize_input(self.stream.float()).view(mlp_in.shape)
-        edited = self.edit(normed)
-        return (
-            mlp_in if edited is normed else mlp_in + ((edited - normed) * self.norm.gain.to(normed.device)).to(mlp_in)
-        )
+        if (edited := self.edit(normed)) is normed:
+            return mlp_in
+        return mlp_in + ((edited - normed) * self.norm.gain.to(normed.device)).to(mlp_in)
 
 
 def _is_sum_close(terms: Sequence[Tensor], total: Tensor) -> bool:
@@ -289,6 +280,5 @@ def migrate_format_1_site(resolver: HookPointResolver, site: HookPoint) -> HookP
         is_unchanged = layout is not None and layout.mlp_norm == legacy_name
     if is_unchanged:
         return site
-    return site._replace(
-        hook=resolver.get_module_path(children[legacy_name]) + ("" if site.hook == "mlp_out" else ":input")
-    )
+    path = resolver.get_module_path(children[legacy_name])
+    return site._replace(hook=path if site.hook == "mlp_out" else f"{path}:input")

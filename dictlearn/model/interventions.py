@@ -7,6 +7,7 @@ continues a cache is edited immediately; if a norm then indicates a sink, the ca
 
 from __future__ import annotations
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -52,7 +53,7 @@ class InterventionManager:
         self.resolver, self.mask = resolver, mask
         self.active: list[Intervention] = []
         self.sink_masks: dict[int, Tensor] = {}  # Block index -> the unedited model's sink mask for the current call.
-        self._parameter_names = DecoderCall.get_parameter_names(resolver.decoder)
+        self._parameter_names = list(inspect.signature(resolver.decoder.forward).parameters)
         self._sink_cache: OrderedDict[tuple, dict[int, Tensor]] = OrderedDict()
         self._layers: set[int] = set()  # The blocks whose outputs are checked for sinks.
         self._verified_caches: set[tuple[type, bool]] = set()  # Each cache type, empty and not.
@@ -69,9 +70,8 @@ class InterventionManager:
                 edit = partial(self._apply_change, intervention, site, change)
                 hooks.enter_context(self.resolver.attach_edit(site, edit, first=True))
             for layer in set(intervention.mask_layers) - self._layers:
-                hooks.enter_context(
-                    register_edit_hook(self.resolver.blocks[layer], False, partial(self._observe_output, layer))
-                )
+                observe = partial(self._observe_output, layer)
+                hooks.enter_context(register_edit_hook(self.resolver.blocks[layer], False, observe))
                 hooks.callback(self._layers.remove, layer)
                 self._layers.add(layer)
             self.active.append(intervention)
@@ -124,10 +124,8 @@ class InterventionManager:
         self._verified_caches.add(key)
 
     def _edits_precede_sinks(self) -> bool:
-        edited_sites = [
-            site for entry in self._edit_masks for site in entry.changes if site not in entry.read_only_sites
-        ]
-        return any(site != HookPoint(max(self._layers, default=-1)) for site in edited_sites) and bool(self._layers)
+        sites = [site for entry in self._edit_masks for site in entry.changes if site not in entry.read_only_sites]
+        return bool(self._layers) and any(site != HookPoint(max(self._layers)) for site in sites)
 
     def _get_cached_sinks(self, ids: Tensor, positions: Tensor) -> dict[int, Tensor]:
         key = tuple(ids.shape), ids.cpu().numpy().tobytes(), positions.cpu().numpy().tobytes(), *sorted(self._layers)
@@ -151,9 +149,8 @@ class InterventionManager:
 
         with suspend_hooks(self.resolver.module), ExitStack() as hooks, suppress(StopForward):
             for layer in self._layers:
-                hooks.enter_context(
-                    register_edit_hook(self.resolver.blocks[layer], False, partial(record_sinks, layer))
-                )
+                record = partial(record_sinks, layer)
+                hooks.enter_context(register_edit_hook(self.resolver.blocks[layer], False, record))
             self._call.rerun_decoder()
         self._restore_cache()
         return sinks

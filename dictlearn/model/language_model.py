@@ -271,14 +271,12 @@ class LanguageModel:
         """
         streams = list(dict.fromkeys(HookPoint(site.layer, model=site.model) for site in sites))
         requested = list(dict.fromkeys([*sites, *streams]))
-        acts, logits = self._capture_activations(
-            ids, [site for site in requested if not site.model], logits_at, products, use_cache
-        )
+        own_sites = [site for site in requested if not site.model]
+        acts, logits = self._capture_activations(ids, own_sites, logits_at, products, use_cache)
         if second_sites := [site for site in requested if site.model]:
             second = self.get_site_model(second_sites[0])
-            captured, _ = second._capture_activations(
-                ids, [site._replace(model=0) for site in second_sites], None, products, use_cache
-            )
+            local_sites = [site._replace(model=0) for site in second_sites]
+            captured, _ = second._capture_activations(ids, local_sites, None, products, use_cache)
             acts |= {site._replace(model=1): value for site, value in captured.items()}
         for site in sites:
             if site not in acts or acts[site].shape[:-1] != ids.shape:
@@ -347,12 +345,9 @@ class LanguageModel:
         Sequences are right-padded and attention is causal, so no attention mask is needed.
         """
         pad_id = self.tokens.special_ids[0] if self.tokens.special_ids else 0
-        with register_edit_hook(
-            self.module.get_output_embeddings(), True, lambda stream: stream[logits_mask.to(stream.device)][None]
-        ):
-            return (
-                self.module(input_ids=ids.masked_fill(ids == PADDING_ID, pad_id), use_cache=use_cache).logits[0].float()
-            )
+        input_ids, head = ids.masked_fill(ids == PADDING_ID, pad_id), self.module.get_output_embeddings()
+        with register_edit_hook(head, True, lambda stream: stream[logits_mask.to(stream.device)][None]):
+            return self.module(input_ids=input_ids, use_cache=use_cache).logits[0].float()
 
     def compute_gradients(
         self,

@@ -56,20 +56,16 @@ class CpuMatmulMode(TorchFunctionMode):
             return self._run_bfloat16_linear(*args) if id(args[1]) in self.packed_weights else linear(*args)
         if func is torch.addmm and not kwargs and len(args) == 3 and args[0].ndim == 1:
             bias, x, weight = args
-            return (
-                self._run_bfloat16_linear(x, weight, bias)
-                if id(weight) in self.packed_weights
-                else linear(x, weight.T, bias)
-            )
+            if id(weight) in self.packed_weights:
+                return self._run_bfloat16_linear(x, weight, bias)
+            return linear(x, weight.T, bias)
         if func is nn.functional.scaled_dot_product_attention and len(args) == 3 and (kwargs or {}).get("is_causal"):
             return _compute_causal_attention(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
     def _run_bfloat16_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        half_bias = None if bias is None else bias.bfloat16()
-        return torch.ops.mkldnn._linear_pointwise(
-            x.bfloat16(), self.packed_weights[id(weight)], half_bias, "none", [], ""
-        ).float()
+        packed_weight, half_bias = self.packed_weights[id(weight)], None if bias is None else bias.bfloat16()
+        return torch.ops.mkldnn._linear_pointwise(x.bfloat16(), packed_weight, half_bias, "none", [], "").float()
 
 
 class AutocastMatmulMode(TorchFunctionMode):

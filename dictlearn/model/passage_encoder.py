@@ -63,12 +63,8 @@ class TokenSequences(NamedTuple):
         token_bounds = np.r_[0, np.cumsum(self.lengths)][sequence_bounds]
         counted_bounds = np.r_[0, np.cumsum(self.is_counted)][token_bounds]
         passage_count = min(int(np.searchsorted(counted_bounds, token_count)), len(self.sequence_counts))
-        split_indices = (
-            token_bounds[passage_count],
-            token_bounds[passage_count],
-            sequence_bounds[passage_count],
-            passage_count,
-        )
+        token_bound = token_bounds[passage_count]
+        split_indices = token_bound, token_bound, sequence_bounds[passage_count], passage_count
         head = TokenSequences(*(array[:index] for array, index in zip(self, split_indices)))
         return head, TokenSequences(*(array[index:] for array, index in zip(self, split_indices)))
 
@@ -128,9 +124,8 @@ class PassageEncoder:
 
     def _split_ids(self, ids: list[int]) -> list[list[int]]:
         self.vocabulary.check_ids(ids)
-        return [
-            self.vocabulary.bos_ids + ids[window] for window in self.vocabulary.split_windows(ids, self.data.context)
-        ]
+        windows = self.vocabulary.split_windows(ids, self.data.context)
+        return [self.vocabulary.bos_ids + ids[window] for window in windows]
 
     def _encode_documents(self, documents: list[Document]) -> list[list[list[int]]]:
         vocabulary, assistant_only = self.vocabulary, self.data.chat_tokens == "assistant"

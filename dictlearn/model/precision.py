@@ -12,6 +12,7 @@ from torch import nn
 from .language_model import LanguageModel
 from .matmul import AutocastMatmulMode, CpuMatmulMode, get_linear_weight
 from .sites import HookPoint
+from .weights import count_weights
 
 PROBE_TOKENS = {"cpu": 400, "cuda": 4096}
 MIN_PROBE_TOKENS = 100
@@ -68,10 +69,6 @@ def _list_layer_sets(model: LanguageModel, sites: Sequence[HookPoint]) -> dict[s
     }
 
 
-def _count_weights(layers: Sequence[nn.Module]) -> int:
-    return sum(parameter.numel() for layer in layers for parameter in layer.parameters())
-
-
 def list_candidates(model: LanguageModel, sites: Sequence[HookPoint]) -> list[PrecisionCandidate]:
     """Return the candidates in order of increasing cost.
 
@@ -85,16 +82,15 @@ def list_candidates(model: LanguageModel, sites: Sequence[HookPoint]) -> list[Pr
         other_layers = list(set(all_layers) - set(layers))
         if not layers or (not other_layers and (wide != "float32" or set_name != "all layers")):
             continue
-        cost = RELATIVE_COSTS[half] * _count_weights(layers) + RELATIVE_COSTS[wide] * _count_weights(other_layers)
+        cost = RELATIVE_COSTS[half] * count_weights(*layers) + RELATIVE_COSTS[wide] * count_weights(*other_layers)
         name = f"{half} for {set_name}" + f", {wide} for the rest" * bool(other_layers)
         autocast = partial(AutocastMatmulMode, device_type, getattr(torch, half), other_layers, wide == "tf32")
         create_products = partial(CpuMatmulMode, layers) if device_type == "cpu" else autocast
         candidates.append(PrecisionCandidate(cost, name, create_products, can_overflow=half == "float16"))
     if wide_formats and all_layers:
-        cost = RELATIVE_COSTS["tf32"] * _count_weights(all_layers)
-        candidates.append(
-            PrecisionCandidate(cost, "tf32", partial(AutocastMatmulMode, device_type, None, (), True), False)
-        )
+        cost = RELATIVE_COSTS["tf32"] * count_weights(*all_layers)
+        create_products = partial(AutocastMatmulMode, device_type, None, (), True)
+        candidates.append(PrecisionCandidate(cost, "tf32", create_products, can_overflow=False))
     return sorted(candidates, key=lambda candidate: candidate.cost)
 
 

@@ -35,9 +35,8 @@ def _detect_prefix(tokenizer: Any, model_name: str) -> list[int]:
     """Return the ids that `tokenizer` prepends to a text. Raise UserError unless they are constant special tokens."""
     prefixes = []
     # The texts come from the vocabulary, since a word-level tokenizer may reject any other.
-    for text in (
-        tokenizer.decode([len(tokenizer) * fifths // 5], skip_special_tokens=True) or "a" for fifths in (2, 3, 4)
-    ):
+    for fifths in 2, 3, 4:
+        text = tokenizer.decode([len(tokenizer) * fifths // 5], skip_special_tokens=True) or "a"
         plain_ids, ids = (tokenizer(text, add_special_tokens=add)["input_ids"] for add in (False, True))
         if plain_ids:
             starts = [start for start in range(len(ids)) if ids[start : start + len(plain_ids)] == plain_ids]
@@ -250,9 +249,8 @@ class TokenizerAdapter:
                 ids = MaskedTokenIds(ids, [False] * len(self.bos_ids) + sequence.ids.mask[window])
                 if not any(ids.mask[1:]):
                     continue
-            windows.append(
-                TokenizedSequence(ids, sequence.text[offset : offset + ends[-1]], [0] * len(self.bos_ids) + ends)
-            )
+            text = sequence.text[offset : offset + ends[-1]]
+            windows.append(TokenizedSequence(ids, text, [0] * len(self.bos_ids) + ends))
         return windows
 
     def tokenize_passages(

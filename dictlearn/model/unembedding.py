@@ -67,9 +67,8 @@ class Unembedding:
 
     def compute_logits(self, stream: Tensor, ids: Tensor | slice = slice(None)) -> Tensor:
         """Compute the logits, [..., ids], on the CPU, from the last block's output `stream`, [..., d_model]."""
-        logits = (self.norm.normalize_input(stream) * self.norm.gain + self.norm.shift) @ self._compute_rows(
-            ids
-        ).T.detach()
+        normed = self.norm.normalize_input(stream) * self.norm.gain + self.norm.shift
+        logits = normed @ self._compute_rows(ids).T.detach()
         if self.bias is not None:
             logits += self.scale * self.bias[ids].detach().float().cpu()
         return apply_softcap(logits, self.softcap)
@@ -85,12 +84,9 @@ class Unembedding:
 
     @cached_property
     def _mean_row(self) -> Tensor:
-        row_count = len(self.weight)
-        sums = [
-            self._compute_rows(slice(start, start + CHUNK_ROWS)).detach().sum(0)
-            for start in range(0, row_count, CHUNK_ROWS)
-        ]
-        return torch.stack(sums).sum(0) / row_count
+        starts = range(0, len(self.weight), CHUNK_ROWS)
+        sums = [self._compute_rows(slice(start, start + CHUNK_ROWS)).detach().sum(0) for start in starts]
+        return torch.stack(sums).sum(0) / len(self.weight)
 
     def compute_logit_effects(self, token_count: int) -> Tensor:
         """Return the matrix, [token_count, d_model], that maps a direction to its direct effect on each logit.

@@ -36,6 +36,10 @@ def iterate_weights(*roots: nn.Module) -> Iterator[tuple[nn.Module, Tensor]]:
     return ((module, read_weight(module, name)) for module, name in owners.values())
 
 
+def count_weights(*modules: nn.Module) -> int:
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+
+
 def get_input_device(model: Any) -> torch.device:
     """Return the device on which the embedding runs."""
     embedding = model.get_input_embeddings()

@@ -24,18 +24,10 @@ class DeadFeatureReviver:
 
     def __init__(self, dictionary: Dictionary, config: Config, target_l0: float) -> None:
         self.dictionary, self.config = dictionary, config
-        self.tokens_since_active = torch.zeros_like(
-            dictionary.b_enc, dtype=torch.int64
-        )  # Tokens since the last activation.
+        self.tokens_since_active = torch.zeros_like(dictionary.b_enc, dtype=torch.int64)
         # Growth is staggered, so that the dead features do not all reactivate on the same step.
-        self.phases = (
-            torch.arange(
-                dictionary.shard.features.start,
-                dictionary.shard.features.stop,
-                device=self.tokens_since_active.device,
-            )
-            % PHASE_COUNT
-        )
+        features = dictionary.shard.features
+        self.phases = torch.arange(features.start, features.stop, device=dictionary.b_enc.device) % PHASE_COUNT
         mean_interval = dictionary.spec.group_count * dictionary.spec.features / target_l0
         interval_count = config.sparsity.revive_after or SparsityConfig.revive_after
         self.dead_after_tokens = max(interval_count * mean_interval, MIN_DEAD_AFTER_BATCHES * config.batch_size)

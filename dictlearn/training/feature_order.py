@@ -61,10 +61,8 @@ class FeatureSorter:
     def _move_rows(self, matrices: Iterator[Tensor], sources: Tensor, destinations: Tensor) -> None:
         """Copy the rows `sources` of each matrix to `destinations`. Both are indices over all ranks."""
         local = self.dictionary.shard.features
-        sent, received = (
-            ((indices >= local.start) & (indices < local.stop)).nonzero().squeeze(1)
-            for indices in (sources, destinations)
-        )
+        is_local = ((indices >= local.start) & (indices < local.stop) for indices in (sources, destinations))
+        sent, received = (mask.nonzero().squeeze(1) for mask in is_local)
         for matrix in matrices:
             rows = matrix.new_zeros(len(sources), *matrix.shape[1:])
             rows[sent] = matrix[sources[sent] - local.start]

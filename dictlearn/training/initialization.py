@@ -48,30 +48,23 @@ def initialize_weights(
     module.threshold.fill_(threshold)
     for group, global_group in enumerate(ProgressBar("Initializing", shard.groups, unit="layer")):
         covariance, decoder = x[group].T @ x[group] / x.shape[1], module.w_dec[shard.decoder.get_matrix_slice(group)]
-        for first, tokens, encoder in _sample_encoders(
-            x[group], spec.features, shard.features, np.random.default_rng([*seed, global_group, 3])
-        ):
+        rng = np.random.default_rng([*seed, global_group, 3])
+        for first, tokens, encoder in _sample_encoders(x[group], spec.features, shard.features, rng):
             std = ((encoder @ covariance) * encoder).sum(-1).clamp(min=1e-12).sqrt()
             if first == 0:  # Estimate the z-score of the target activation frequency from the first 256 features.
                 scores = (x[group] @ encoder[:256].T / std[:256]).flatten()
                 z_score = scores.topk(max(1, round(l0 / (spec.group_count * spec.features) * len(scores)))).values[-1]
-            start, stop = (
-                max(first, shard.features.start),
-                min(first + len(encoder), shard.features.stop),
-            )
+            start, stop = max(first, shard.features.start), min(first + len(encoder), shard.features.stop)
             if start < stop:
-                rows, local = (
-                    slice(start - first, stop - first),
-                    slice(start - shard.features.start, stop - shard.features.start),
-                )
+                rows = slice(start - first, stop - first)
+                local = slice(start - shard.features.start, stop - shard.features.start)
                 module.w_enc[group, local], module.b_enc[group, local] = encoder[rows], threshold - z_score * std[rows]
                 if spec.reads == spec.writes:
                     tied = encoder[rows].unflatten(1, (-1, spec.d_in)).transpose(0, 1)
                     decoder[: len(tied), local] = tied
                 else:
-                    decoder[0, local] = ROW_NORM * normalize(
-                        sample.targets[shard.decoder.spans[group].start, tokens[rows]]
-                    )
+                    targets = sample.targets[shard.decoder.spans[group].start, tokens[rows]]
+                    decoder[0, local] = ROW_NORM * normalize(targets)
 
 
 def _sample_encoders(
@@ -114,12 +107,8 @@ def _create_dictionary(
     """Create this rank's shard of the dictionary, with zero weights."""
     dictionary = allocate_dictionary(DictionaryShard.from_mesh(entry.spec, mesh), mesh.device, matrix_dtype)
     with mesh.world.synchronize_errors():
-        dictionary.kernels = create_verified_kernels(
-            mesh.device,
-            config.train.backend,
-            _get_product_dtype(config, layout, mesh.device),
-            get_state_dtype(config),
-        )
+        dtypes = _get_product_dtype(config, layout, mesh.device), get_state_dtype(config)
+        dictionary.kernels = create_verified_kernels(mesh.device, config.train.backend, *dtypes)
     return dictionary
 
 
@@ -143,9 +132,8 @@ def create_trainers(config: Config, layout: Layout, mesh: Mesh, sample: Batch) -
             start_l0 = load_initial_weights(dictionary, scaling, fit_sample, config, mesh)
             target_l0 = target_l0 or start_l0
         else:
-            initialize_weights(
-                dictionary, scaling, sample, config.dictionary.threshold, target_l0, [config.seed, entry.seed]
-            )
+            seed = [config.seed, entry.seed]
+            initialize_weights(dictionary, scaling, sample, config.dictionary.threshold, target_l0, seed)
         dictionary.convert_matrices(get_state_dtype(config))
         trainers.append(DictionaryTrainer(entry.name, dictionary, config, target_l0, mesh))
         if not config.dictionary.start:
@@ -167,8 +155,7 @@ def restore_trainers(
         for trainer in ProgressBar("Reading the checkpoint", trainers, unit="dictionary"):
             checkpoints.restore_checkpoint(checkpoint, trainer)
             module = trainer.dictionary  # Its dictionary.start may have been trained on other corpora.
-            module.spec = replace(
-                module.spec, corpora=read_spec(checkpoint / trainer.name).corpora or module.spec.corpora
-            )
+            corpora = read_spec(checkpoint / trainer.name).corpora or module.spec.corpora
+            module.spec = replace(module.spec, corpora=corpora)
             trainer.optimizer.warmup_start = state["step"] if is_extended else state["warm_from"]
     return trainers

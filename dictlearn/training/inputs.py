@@ -6,7 +6,6 @@ from threading import Event
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from dictlearn_kernels import GpuTarget
 
@@ -23,6 +22,7 @@ from ..model.hook_points import HookPointResolver
 from ..model.language_model import LanguageModel
 from ..model.mps import move_if_equivalent
 from ..model.token_origin import verify_token_ids
+from ..model.weights import count_weights
 from ..storage.files import CACHE_MANIFEST
 from ..text.corpus import Corpus, open_corpus, resolve_revision
 
@@ -31,9 +31,7 @@ class SourceSpec(NamedTuple):
     """A source of activations that is not yet open, with the sizes that the resource estimate needs."""
 
     layout: Layout  # Until the model is loaded, both widths are assumed to be its d_model.
-    open_source: Callable[
-        [Config, Event, Path | None], ActivationSource
-    ]  # Takes the resolved config, stop event and spill directory.
+    open_source: Callable[[Config, Event, Path | None], ActivationSource]  # (resolved config, stop, spill directory)
     model_bytes: int = 0
     executed_parameters: int = 0  # Parameter count of the blocks that a token passes through.
     fill_tokens: int | None = None  # Chunk size in tokens, if the source determines it instead of the config.
@@ -54,17 +52,15 @@ def _wrap_tensors(items: Iterable[Any], config: Config, ranks: DistributedContex
     layers = config.model.layers or list(range(site_count // 2 if kind == "diff" else site_count + (kind == "strict")))
     source.set_layout(*resolve_hook_points(kind, config.model, layers), resolve_dtype(config, ranks.device))
     held_out_count = min(config.train.eval_tokens, config.train.tokens // HELD_OUT_STRIDE)
-    return SourceSpec(
-        source.layout, lambda *_: source, held_out_bytes=4 * held_out_count * source.layout.values_per_token
-    )
+    held_out_bytes = 4 * held_out_count * source.layout.values_per_token
+    return SourceSpec(source.layout, lambda *_: source, held_out_bytes=held_out_bytes)
 
 
 def _wrap_cache(directory: Path, config: Config, ranks: DistributedContext) -> SourceSpec:
     source = CacheSource(directory, ranks)
     layers = config.model.layers or sorted({site.layer for site in source.widths})
-    source.set_layout(
-        *resolve_hook_points(config.dictionary.kind, config.model, layers), resolve_dtype(config, ranks.device)
-    )
+    reads, writes = resolve_hook_points(config.dictionary.kind, config.model, layers)
+    source.set_layout(reads, writes, resolve_dtype(config, ranks.device))
     cached_name, model_name = source.layout.models[0].name, config.model.name
     if model_name and cached_name not in (model_name, str(Path(model_name).resolve())):
         raise UserError(f"model.name is {model_name}, but the cache {directory} has activations of {cached_name}")
@@ -124,20 +120,15 @@ def _wrap_model(model: LanguageModel | None, config: Config, ranks: DistributedC
         return ModelSource(loaded, corpus, layout, config, ranks, stop, spill_directory)
 
     model_count = 1 + reads[-1].model
-    run_count = _count_weights(blocks[: 1 + max(site.layer for site in reads + writes)])
-    loaded_count = (
-        _count_weights(module) if model else _count_weights(resolver.decoder) - _count_weights(blocks) + run_count
-    )
+    run_count = count_weights(blocks[: 1 + max(site.layer for site in reads + writes)])
+    truncated_count = count_weights(resolver.decoder) - count_weights(blocks) + run_count
+    loaded_count = count_weights(module) if model else truncated_count
     commit = shared_corpus.revision if shared_corpus else resolve_revision(data.source, data.revision)
     settings = {"data.revision": commit or data.revision}
     if model:
         settings |= {"model.name": model.name, "model.dtype": str(module.dtype).removeprefix("torch.")}
     model_bytes = loaded_count * (4 if settings.get("model.dtype", options.dtype) == "float32" else 2) * model_count
     return SourceSpec(layout, open_source, model_bytes, run_count * model_count, settings=settings)
-
-
-def _count_weights(module: nn.Module) -> int:
-    return sum(p.numel() for p in module.parameters())
 
 
 def resolve_inputs(

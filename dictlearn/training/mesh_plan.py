@@ -124,9 +124,8 @@ def _estimate_traffic(
             feature_count = spec.group_count * len(shard.features)
             entry_bytes = 4 + get_index_dtype(feature_count * batch_size).itemsize
             group_entries = CANDIDATES_PER_ACTIVE * target_l0 * batch_size / (spec.group_count * shard_count)
-            total += group_entries * (
-                entry_bytes * len(shard.groups) * (group_count - 1) + 4 * len(shard.remote_groups)
-            )
+            bytes_per_entry = entry_bytes * len(shard.groups) * (group_count - 1) + 4 * len(shard.remote_groups)
+            total += group_entries * bytes_per_entry
             total += 2 * (group_count - 1) / group_count * 4 * feature_count  # The decoder's norms.
     return total
 
@@ -141,14 +140,11 @@ def _plan_mesh(
 ) -> MeshPlan:
     def measure_loads(plan: MeshPlan, device_type: str) -> np.ndarray:
         """Return the step cost and the parameter count of each layer group, [layer groups, 2]."""
-        loads = [
-            [
-                (estimate_step_cost(shard, l0, config.batch_size, device_type), count_parameters(shard))
-                for shard in plan.list_shards(spec)
-            ]
-            for _, spec, l0, _ in entries
-        ]
-        return np.sum(loads, 0)
+        loads = np.zeros((plan.group_count, 2))
+        for _, spec, l0, _ in entries:
+            for load, shard in zip(loads, plan.list_shards(spec)):
+                load += estimate_step_cost(shard, l0, config.batch_size, device_type), count_parameters(shard)
+        return loads
 
     plan = MeshPlan((), shard_count)
     if group_count > 1:

@@ -56,9 +56,8 @@ class MetricsLogger(ExitStack):
             if self.file.tell() < length:  # The file has been truncated, possibly within a line.
                 length = path.read_bytes().rfind(b"\n") + 1
             self.file.seek(self.file.truncate(length))
-        self.progress_bar = self.enter_context(
-            ProgressBar("Training", total=config.step_count, initial=step, unit="step", leave=True)
-        )
+        progress_bar = ProgressBar("Training", total=config.step_count, initial=step, unit="step", leave=True)
+        self.progress_bar = self.enter_context(progress_bar)
         if is_main and config.wandb.project:
             self._start_wandb(path, config.wandb.project, config.wandb.mode)
 
@@ -77,9 +76,8 @@ class MetricsLogger(ExitStack):
     def write_rows(self, rows: list[dict[str, Any]]) -> None:
         self.file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
         self.file.flush()
-        self.progress_bar.set_postfix_str(
-            " | ".join(f"{r['dictionary']} L0 {r['l0']:.1f} FVU {r['fvu']:.3f}" for r in rows), False
-        )
+        summaries = (f"{row['dictionary']} L0 {row['l0']:.1f} FVU {row['fvu']:.3f}" for row in rows)
+        self.progress_bar.set_postfix_str(" | ".join(summaries), False)
 
     def log_warning(self, message: str) -> None:
         if self.is_main:

@@ -34,9 +34,8 @@ def upgrade_manifest(config_file: Path, finished: bool) -> RunManifest:
 
     A value that equals its legacy default is treated as a request for the current default.
     """
-    settings = {
-        key: value for key, value in flatten_settings(parse_config(config_file)).items() if key not in ADDED_KEYS
-    }
+    all_settings = flatten_settings(parse_config(config_file))
+    settings = {key: value for key, value in all_settings.items() if key not in ADDED_KEYS}
     defaults = flatten_settings(Config())
     replacements = {key: defaults[key] for key, legacy in LEGACY_DEFAULTS.items() if settings[key] == legacy}
     return RunManifest(settings | replacements, settings, finished=finished)
@@ -86,20 +85,17 @@ def read_full_moments(reader: ShardedTensorReader, trainer: DictionaryTrainer) -
     local = shard.features
     tiled_keys = [f"{name}.square" for name in MATRIX_NAMES if optimizer.pool]
     saved_keys = reader.files[0].entries.keys() - tiled_keys
-    reader.read_into(
-        {key: tensor for key, tensor in trainer.state.items() if key in saved_keys}, local, shard.select_rows
-    )
+    saved_state = {key: tensor for key, tensor in trainer.state.items() if key in saved_keys}
+    reader.read_into(saved_state, local, shard.select_rows)
     optimizer.encoder_norms.copy_(shard.encoder.compute_norms(dictionary.w_enc))
     for key in tiled_keys:
         indices = shard.select_rows(key, len(trainer.state[key])).indices
-        for index, tiles in zip(
-            ProgressBar("Converting the optimizer state", indices, unit="matrix"), trainer.state[key]
-        ):
+        progress_bar = ProgressBar("Converting the optimizer state", indices, unit="matrix")
+        for index, tiles in zip(progress_bar, trainer.state[key]):
             tiles.copy_(compute_tile_means(reader.read_matrix(key, index)[local.start : local.stop]))
     if pool := optimizer.pool:
         # Each rank finds the same features without a collective, which a rank that failed to read would not join.
-        scores = torch.stack(
-            [reader.read_matrix("w_enc.square", group).float().mean(1) for group in shard.decoded_groups]
-        )
+        groups = shard.decoded_groups
+        scores = torch.stack([reader.read_matrix("w_enc.square", group).float().mean(1) for group in groups])
         rows = torch.cat([torch.arange(len(file.features)) for file in reader.files])
         pool.slots.copy_(torch.where(pool.select_largest(scores), rows[local.start : local.stop], -1))

@@ -87,9 +87,8 @@ class Optimizer:
         }
         self._full_rate_norms = FULL_RATE_NORM * (widths / spec.group_width).sqrt()
         is_plain = config.train.optimizer == "adam"
-        self.pool = (
-            None if is_plain else MomentumPool(dictionary, count_slots(spec, target_l0, config.batch_size), mesh)
-        )
+        slot_count = count_slots(spec, target_l0, config.batch_size)
+        self.pool = None if is_plain else MomentumPool(dictionary, slot_count, mesh)
         self.moments: dict[str, Tensor] = {}
         for name, tensor in dictionary.named_parameters():
             if self._is_row_wise(name):
@@ -107,9 +106,8 @@ class Optimizer:
         self._scalars = self.decoder_norms.new_zeros(len(names) + 1, len(ScheduleScalars._fields))
         self._adam_scalars = dict(zip(names, self._scalars))
         rate, progress, step_phase, rounding_key = self._scalars[-1]
-        self.schedule = ScheduleScalars(
-            rate, progress, step_phase, RoundingSeed(rounding_key, shard.features.start, self._matrix_ids["w_enc"])
-        )
+        rounding = RoundingSeed(rounding_key, shard.features.start, self._matrix_ids["w_enc"])
+        self.schedule = ScheduleScalars(rate, progress, step_phase, rounding)
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -129,10 +127,8 @@ class Optimizer:
 
     def set_step(self, step: int) -> None:
         """Write the values that depend on `step`, which counts from 1, to the device in one copy."""
-        rate, first_key = (
-            self.get_learning_rate(step),
-            hash_integers(self.config.seed, step) % (KEY_RANGE - len(self._scalars)),
-        )
+        rate = self.get_learning_rate(step)
+        first_key = hash_integers(self.config.seed, step) % (KEY_RANGE - len(self._scalars))
         rows: list[tuple[float, ...]] = [
             (*AdamScalars.from_step(step, rate * relative_rate, self._corrected_betas[name], self.eps, key), 0)
             for key, (name, relative_rate) in enumerate(self._relative_rates.items(), first_key + 1)
@@ -163,11 +159,9 @@ class Optimizer:
 
     def get_bias_rate(self, token_count: int) -> float:
         """Return the fraction of a batch's mean residual that b_dec removes, or 0 if Adam trains it."""
-        return (
-            0.0
-            if self.config.train.optimizer == "adam"
-            else MAX_BIAS_RATE * min(1.0, token_count / FULL_BIAS_RATE_TOKENS)
-        )
+        if self.config.train.optimizer == "adam":
+            return 0.0
+        return MAX_BIAS_RATE * min(1.0, token_count / FULL_BIAS_RATE_TOKENS)
 
     def get_token_weights(self, token_l0: Tensor) -> Tensor:
         """Return the weight of each token in the loss, [tokens]."""

@@ -24,9 +24,8 @@ def _create_small_trainer(trainer: DictionaryTrainer) -> DictionaryTrainer:
     original, device = trainer.dictionary, trainer.mesh.device
     feature_count = FEATURE_COUNT * trainer.mesh.feature_axis.world_size
     nesting = tuple(range(1, FEATURE_COUNT))[: len(original.spec.nesting)]
-    spec = trainer.activation.configure_spec(
-        replace(original.spec, features=feature_count, nesting=nesting), GROUP_L0 * original.spec.group_count
-    )
+    spec = replace(original.spec, features=feature_count, nesting=nesting)
+    spec = trainer.activation.configure_spec(spec, GROUP_L0 * original.spec.group_count)
     with device:
         dictionary = Dictionary(spec, DictionaryShard.from_mesh(spec, trainer.mesh)).requires_grad_(False)
     generator = torch.Generator(device).manual_seed(trainer.mesh.world.rank)
@@ -36,9 +35,8 @@ def _create_small_trainer(trainer: DictionaryTrainer) -> DictionaryTrainer:
     dictionary.convert_matrices(original.w_dec.dtype)
     dictionary.kernels = KernelDispatcher(device, original.kernels.name, original.kernels.dtype, crossover=1.0)
     dictionary.kernels.allows_fallback = original.kernels.allows_fallback
-    small_trainer = DictionaryTrainer(
-        trainer.name, dictionary, trainer.config, GROUP_L0 * spec.group_count, trainer.mesh
-    )
+    target_l0 = GROUP_L0 * spec.group_count
+    small_trainer = DictionaryTrainer(trainer.name, dictionary, trainer.config, target_l0, trainer.mesh)
     # Mark all features as dead, so that revival is also compared.
     small_trainer.reviver.tokens_since_active.fill_(2**62)
     return small_trainer

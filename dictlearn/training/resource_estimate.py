@@ -106,26 +106,15 @@ class ResourceEstimate(NamedTuple):
             "disk, for two checkpoints": self.disk_bytes,
         }
         extras = [{"besides": part, "GB": size / GB} for part, size in extra_sizes.items() if size]
-        settings = (
-            f"train.batch_size: {self.batch_size}\nbuffer.tokens: {self.buffer_tokens}\nbuffer.reuse: {self.reuse}"
-        )
-        return "\n\n".join(
-            [
-                format_table(sizes),
-                format_table(memory),
-                format_table(extras),
-                f"{settings}\ntrain.state_dtype: {self.state_dtype}",
-                self._describe_mesh(),
-            ]
-        )
+        settings = f"train.batch_size: {self.batch_size}\nbuffer.tokens: {self.buffer_tokens}\n"
+        settings += f"buffer.reuse: {self.reuse}\ntrain.state_dtype: {self.state_dtype}"
+        return "\n\n".join([*map(format_table, (sizes, memory, extras)), settings, self._describe_mesh()])
 
     def _describe_mesh(self) -> str:
         plan, reads = self.plan, self.dictionaries[0].spec.reads
         lines = [f"mesh: {plan.group_count} layer groups × {plan.shard_count} feature shards"]
-        lines += [
-            f"  group {index}: blocks {', '.join(str(reads[group].layer) for group in groups)}"
-            for index, groups in enumerate(plan.partition)
-        ]
+        for index, groups in enumerate(plan.partition):
+            lines.append(f"  group {index}: blocks {', '.join(str(reads[group].layer) for group in groups)}")
         lines += [f"  the busiest is {plan.imbalance:.0%} above the mean"] * bool(plan.partition)
         lines.append(f"traffic: each rank sends {plan.traffic_bytes / 1e6:,.0f} MB a step")
         times = (f"{1000 * plan.estimate_step_seconds(speed):,.1f} ms on {name}" for name, speed in LINK_SPEEDS.items())
@@ -155,9 +144,8 @@ class ResourceEstimate(NamedTuple):
                 f"has {get_host_memory() / GB:,.1f} GB in all; lower train.eval_tokens"
             )
         required_bytes = self.checkpoint_bytes if resuming else self.disk_bytes
-        require_space(
-            directory, required_bytes, "this run's checkpoints need", "free disk space, or choose another --out"
-        )
+        advice = "free disk space, or choose another --out"
+        require_space(directory, required_bytes, "this run's checkpoints need", advice)
 
 
 def _estimate_step_bytes(

@@ -94,9 +94,7 @@ def _run_training(
     with ranks.synchronize_errors():
         inputs = resolve_inputs(config, ranks, model, activations)
         config = resolve_config(config, inputs, ranks.device, ranks.world_size)
-    config = min(
-        ranks.all_gather_object(config), key=lambda config: config.buffer_tokens
-    )  # The ranks may have different GPUs.
+    config = min(ranks.all_gather_object(config), key=lambda config: config.buffer_tokens)  # The GPUs may differ.
     with ExitStack() as resources:
         with ranks.synchronize_errors():
             requirements = estimate_resources(config, inputs, ranks.device, ranks.world_size)
@@ -153,9 +151,8 @@ def estimate_run(config: ConfigSource, world_size: int) -> ResourceEstimate:
     config = load_config(config)
     ranks = DistributedContext(device=torch.device(resolve_device_type(config.train.device)))
     inputs = resolve_inputs(config, ranks)
-    return estimate_resources(
-        resolve_config(config, inputs, ranks.device, world_size), inputs, ranks.device, world_size
-    )
+    config = resolve_config(config, inputs, ranks.device, world_size)
+    return estimate_resources(config, inputs, ranks.device, world_size)
 
 
 def cache_activations(config: ConfigSource, out: str | Path) -> None:

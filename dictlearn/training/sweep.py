@@ -1,6 +1,5 @@
 """The dictionaries that one run trains."""
 
-from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -21,17 +20,13 @@ class SweepEntry(NamedTuple):
 def expand_sweep(config: Config, layout: Layout, world_size: int) -> list[SweepEntry]:
     """Return one entry for each combination of dictionary.features, dictionary.target_l0 and dictionary.seeds."""
     options, entries = config.dictionary, []
-    layout_fields = {name: value for name, value in vars(layout).items() if name != "dtype"}
+    shared_fields = {name: value for name, value in vars(layout).items() if name != "dtype"}
+    shared_fields |= {"activation": options.activation, "skip": options.skip}
     for feature_count, target_l0, seed in product(options.features, options.target_l0 or [0.0], options.seeds):
-        spec = DictionarySpec(
-            options.kind, features=feature_count, activation=options.activation, skip=options.skip, **layout_fields
-        )
-        spec = replace(spec, nesting=tuple(size for size in options.nesting if size < feature_count))
-        if target_l0 > spec.group_count * feature_count:
-            raise UserError(
-                f"dictionary.target_l0 is {target_l0:g}, above the {spec.group_count * feature_count} features in all "
-                "layers"
-            )
+        nesting = tuple(size for size in options.nesting if size < feature_count)
+        spec = DictionarySpec(options.kind, features=feature_count, nesting=nesting, **shared_fields)
+        if target_l0 > (total_count := spec.group_count * feature_count):
+            raise UserError(f"dictionary.target_l0 is {target_l0:g}, above the {total_count} features in all layers")
         if feature_count < world_size:
             raise UserError(f"dictionary.features is {feature_count}, expected at least {world_size} (one per rank)")
         spec = get_activation_type(options.activation).configure_spec(spec, target_l0)

@@ -54,9 +54,8 @@ class DictionaryTrainer:
         jump_scale = JUMP_GRADIENT_SCALE if config.train.optimizer == "damped" else 1.0
         activation_type = get_activation_type(config.dictionary.activation)
         compared_ranks = mesh.world if activation_type.has_shared_threshold else mesh.feature_axis
-        self.activation = activation_type(
-            module.spec, module.threshold, config.dictionary.bandwidth, jump_scale, target, compared_ranks
-        )
+        bandwidth = config.dictionary.bandwidth
+        self.activation = activation_type(module.spec, module.threshold, bandwidth, jump_scale, target, compared_ranks)
         self.penalty = SparsityPenalty(config.sparsity, target, mesh.device) if self.activation.is_penalized else None
         self.optimizer = Optimizer(module, config, target, mesh)
         self.decoder = ShardedDecoder(module, mesh)
@@ -68,9 +67,8 @@ class DictionaryTrainer:
         self.state = self.optimizer.state | {"silent": self.reviver.tokens_since_active}
         self.state |= {COUNTS_KEY: self.sorter.activation_counts} if self.sorter else {}
         self.sharded_keys = [key for key in self.state if "." not in key or key.split(".")[0] in SHARDED_NAMES]
-        self.replicated_state = self.activation.state | (
-            {"coefficient": self.penalty.coefficient} if self.penalty else {}
-        )
+        penalty_state = {"coefficient": self.penalty.coefficient} if self.penalty else {}
+        self.replicated_state = self.activation.state | penalty_state
         self.state |= self.replicated_state
         self._inputs = module.b_dec.new_empty(0)  # The current batch, [groups, tokens, group width].
 
@@ -142,9 +140,8 @@ class DictionaryTrainer:
         if not self.sorter:
             return False
         weights = {name: getattr(self.dictionary, name) for name in SHARDED_NAMES}
-        is_moved = self.sorter.update_order(
-            step, activation_counts, weights | {key: self.state[key] for key in self.sharded_keys}
-        )
+        sharded_state = {key: self.state[key] for key in self.sharded_keys}
+        is_moved = self.sorter.update_order(step, activation_counts, weights | sharded_state)
         if is_moved is not None and self.optimizer.pool:  # A feature may have moved to another rank's pool.
             self.optimizer.pool.slots.masked_fill_(is_moved, -1)
         return is_moved is not None
@@ -186,14 +183,8 @@ class DictionaryTrainer:
         d_pre.mul_(weights)
         if config.sparsity.preactivation:
             d_pre.add_(pre_loss.compute_sparse_gradient(), alpha=1 / token_count)
-        encoder = module.kernels.backward(
-            pattern,
-            d_pre,
-            x,
-            module.w_enc,
-            module.shard.encoder,
-            adam=self.optimizer.build_adam_update("w_enc") if fused else None,
-        )
+        encoder_adam = self.optimizer.build_adam_update("w_enc") if fused else None
+        encoder = module.kernels.backward(pattern, d_pre, x, module.w_enc, module.shard.encoder, adam=encoder_adam)
 
         grads["b_enc"] = pattern.sum_by_feature(d_pre)
         if d_threshold is not None:
@@ -213,11 +204,8 @@ class DictionaryTrainer:
         if "threshold" in grads:  # The threshold is optimized in log space, so it stays positive.
             grads["threshold"] *= dictionary.threshold
         if max_norm := self.config.train.clip:
-            squares = [
-                grad.norm().square()
-                for name, grad in grads.items()
-                if name in SHARDED_NAMES or self.mesh.feature_axis.is_main_process
-            ]
+            is_main = self.mesh.feature_axis.is_main_process
+            squares = [grad.norm().square() for name, grad in grads.items() if name in SHARDED_NAMES or is_main]
             factor = (max_norm / self.mesh.world.all_reduce_sum(torch.stack(squares).sum()).sqrt()).clamp(max=1)
             grads = {name: grad.mul_(factor) for name, grad in grads.items()}
         for name, grad in grads.items():

@@ -69,13 +69,11 @@ class TrainingLoop:
 
     def run_training(self) -> dict[str, Any]:
         """Train to the last step, save the dictionaries and return the summary."""
-        train = self.config.train
+        train, is_main = self.config.train, self.ranks.is_main_process
         # If dictionary.target_l0 is empty, the target was measured on dictionary.start.
         target_l0 = self.config.dictionary.target_l0 or [self.trainers[0].target_l0]
         self.writer.write_settings(self.config.override({"dictionary.target_l0": target_l0}))
-        log = MetricsLogger(
-            self.writer.metrics_file, self.config, self.ranks.is_main_process, self.step, self.metrics_bytes
-        )
+        log = MetricsLogger(self.writer.metrics_file, self.config, is_main, self.step, self.metrics_bytes)
         with log, closing(self.checkpoints):
             while self.step < self.config.step_count:
                 batch = self._read_batch(log)
@@ -140,10 +138,8 @@ class TrainingLoop:
         fvu = self.mesh.average_sites(RunningFVU().add_batch(batch.targets, result.residual).fvu_by_site)
         if not math.isfinite(fvu):
             raise self._make_divergence_error(trainer)
-        dead_count = trainer.reviver.is_dead.sum().item()
-        dead_count, candidate_count = self.ranks.all_reduce_sum(
-            torch.tensor([dead_count, result.candidate_count])
-        ).tolist()
+        local_counts = torch.tensor([trainer.reviver.is_dead.sum().item(), result.candidate_count])
+        dead_count, candidate_count = self.ranks.all_reduce_sum(local_counts).tolist()
         batch_size = self.config.batch_size
         return {
             "dictionary": trainer.name,

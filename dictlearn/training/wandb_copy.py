@@ -21,27 +21,16 @@ def upload_metrics(metrics_file: Path, project: str, mode: str) -> None:
         id_file.write_text(uuid.uuid4().hex[:12])
     config = yaml.safe_load((directory / "config.yaml").read_text(encoding="utf-8"))
     options: dict[str, Any] = {"mode": mode, "resume": "allow" if mode == "online" else None}
-    with (
-        wandb.init(
-            project=project,
-            name=directory.resolve().name,
-            id=id_file.read_text(),
-            dir=directory,
-            config=config,
-            **options,
-        ) as run,
-        metrics_file.open() as file,
-    ):
+    options |= {"project": project, "name": directory.resolve().name, "id": id_file.read_text()}
+    with wandb.init(dir=directory, config=config, **options) as run, metrics_file.open() as file:
         first_step, partial_line, running = run.step, "", True
         while running:
             running = not select.select([sys.stdin], [], [], 1)[0]
             *lines, partial_line = (partial_line + file.read()).split("\n")
             for step, rows in groupby(map(json.loads, lines), lambda row: row.pop("step")):
                 if step >= first_step:
-                    run.log(
-                        {f"{row['dictionary']}/{k}": v for row in rows for k, v in row.items() if k != "dictionary"},
-                        step,
-                    )
+                    values = {f"{r['dictionary']}/{k}": v for r in rows for k, v in r.items() if k != "dictionary"}
+                    run.log(values, step)
 
 
 if __name__ == "__main__":

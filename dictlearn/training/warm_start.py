@@ -120,12 +120,10 @@ def load_initial_weights(
     encoder, decoder = mesh.feature_axis.all_reduce_sum(norms.square().sum(-1, keepdim=True)).sqrt()
     ratio = (decoder / encoder).nan_to_num(1.0, 1.0).clamp(1e-6, 1e6)
     factor = torch.where(ratio.log().abs() > math.log(MAX_NORM_RATIO), ratio.sqrt(), 1.0).expand_as(module.threshold)
-    if get_activation_type(config.dictionary.activation).has_shared_threshold and not ranks.all_reduce_any(
-        bool((module.threshold <= 0).any())
-    ):
-        shared = ranks.all_reduce_sum((factor * module.threshold).sum()) / (
-            module.spec.group_count * module.spec.features
-        )
+    has_shared_threshold = get_activation_type(config.dictionary.activation).has_shared_threshold
+    if has_shared_threshold and not ranks.all_reduce_any(bool((module.threshold <= 0).any())):
+        feature_count = module.spec.group_count * module.spec.features
+        shared = ranks.all_reduce_sum((factor * module.threshold).sum()) / feature_count
         factor = shared / module.threshold  # This activation function has one threshold for all features.
     module.w_enc *= factor[..., None]
     module.b_enc *= factor
@@ -133,9 +131,8 @@ def load_initial_weights(
     decoded_factor = shard.start_group_sum(factor, mesh.layer_axis)()
     module.w_dec /= decoded_factor[[group for group, _ in shard.decoder.connections], :, None]
 
-    pattern, pre = module.kernels.encode(
-        module.group_inputs(sample.inputs), module.w_enc, module.b_enc, module.threshold
-    )
+    inputs = module.group_inputs(sample.inputs)
+    pattern, pre = module.kernels.encode(inputs, module.w_enc, module.b_enc, module.threshold)
     l0 = float(ranks.all_reduce_sum((pre > pattern.gather_by_feature(module.threshold)).sum())) / pattern.shape[1]
     if not l0:
         raise UserError(f"no feature of dictionary.start ({start}) is active; check model.name and model.layers")
