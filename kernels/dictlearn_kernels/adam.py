@@ -99,11 +99,9 @@ class AdamUpdate(NamedTuple):
 
     def get_lr_scales(self, group_count: int) -> Tensor:
         """Return the learning-rate multipliers, [groups, features]. They are 1 if none are set."""
-        return (
-            self.scalars.new_ones(group_count, self.exp_avg_sq.shape[1])
-            if self.lr_scales is None
-            else self.lr_scales.contiguous()
-        )
+        if self.lr_scales is None:
+            return self.scalars.new_ones(group_count, self.exp_avg_sq.shape[1])
+        return self.lr_scales.contiguous()
 
     def store_norms(self, squared_norms: Tensor) -> None:
         """Update `norms` from a kernel's `squared_norms`, which are 0 for the features that it skipped."""

@@ -24,11 +24,8 @@ def find_mismatches(
         # Small multiples of 1/8 are exact in bf16 and sum exactly, so no entry is near its cutoff.
         return (torch.randint(-8, 9, shape, generator=generator) / 8).to(kernels.device)
 
-    x, encoder, bias = (
-        draw_tensor(group_count, tokens, width),
-        draw_tensor(group_count, feature_count, width),
-        draw_tensor(group_count, feature_count),
-    )
+    x, encoder = draw_tensor(group_count, tokens, width), draw_tensor(group_count, feature_count, width)
+    bias = draw_tensor(group_count, feature_count)
     decoder, decay = draw_tensor(3, feature_count, width), draw_tensor(group_count, feature_count)
     upstream = draw_tensor(2, tokens, width).round()  # Integers, so products with the decoder are exact in bf16 too.
     cutoff = torch.full_like(bias, round(0.6 * width**0.5) + 1 / 128)

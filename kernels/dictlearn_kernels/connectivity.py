@@ -46,24 +46,16 @@ class LayerConnectivity:
             self.get_matrix_slice(group).start + span.start - self.spans[group].start
             for group, span in enumerate(spans)
         ]
-        return LayerConnectivity(
-            tuple(range(span.start - slots.start, span.stop - slots.start) for span in spans), tuple(first_matrices)
-        )
+        local_spans = tuple(range(span.start - slots.start, span.stop - slots.start) for span in spans)
+        return LayerConnectivity(local_spans, tuple(first_matrices))
 
     def compute_norms(self, weight: Tensor) -> Tensor:
         """Return [groups, features]: each feature's norm over all its matrices in `weight`."""
         groups = (weight[self.get_matrix_slice(group)] for group in range(len(self.spans)))
         return torch.stack([vector_norm(matrices, dim=-1, dtype=torch.float32).norm(dim=0) for matrices in groups])
 
+    @cache  # noqa: B019  (there are few distinct instances, and CUDA graphs read the tensors)
     def get_index_table(self, device: torch.device) -> Tensor:
         """Return [groups, 3] for compiled kernels: the first slot, the slot count and the first matrix."""
-        return _build_index_table(self, device)
-
-
-@cache
-def _build_index_table(connectivity: LayerConnectivity, device: torch.device) -> Tensor:
-    rows = [
-        (span.start, len(span), connectivity.get_matrix_slice(group).start)
-        for group, span in enumerate(connectivity.spans)
-    ]
-    return torch.tensor(rows, device=device)
+        rows = [(span.start, len(span), self.get_matrix_slice(group).start) for group, span in enumerate(self.spans)]
+        return torch.tensor(rows, device=device)

@@ -109,9 +109,8 @@ class KernelDispatcher:
             allows_dense: Whether the pattern may be a `DensePattern`.
         """
         limit = int(self.crossover * x.shape[1] * bias.numel())
-        if limit and (
-            sparse := self._call_backend("find_candidates", None, x, weight, bias, cutoff, limit, counts_rows)
-        ):
+        arguments = x, weight, bias, cutoff, limit, counts_rows
+        if limit and (sparse := self._call_backend("find_candidates", None, *arguments)):
             return sparse._replace(build_pattern=partial(self._build_pattern, sparse))
         pattern, pre = self.dense.compute_preactivations(x, weight, bias)
         if allows_dense:

@@ -21,9 +21,8 @@ PADDING_PREACTIVATION = -1e4  # Far below any threshold, so that padding is inac
 
 def find_segment_starts(sorted_ids: Tensor, segment_count: int) -> Tensor:
     """Return [segment_count + 1]: the offset at which each of 0..segment_count begins in ascending `sorted_ids`."""
-    return torch.searchsorted(
-        sorted_ids, torch.arange(segment_count + 1, device=sorted_ids.device, dtype=sorted_ids.dtype)
-    )
+    segment_ids = torch.arange(segment_count + 1, device=sorted_ids.device, dtype=sorted_ids.dtype)
+    return torch.searchsorted(sorted_ids, segment_ids)
 
 
 def sum_segments(values: Tensor, order: Tensor, starts: Tensor) -> Tensor:
@@ -87,11 +86,8 @@ class SparsePattern:
         if values.is_cuda and len(values):
             entries = self.sorted_by_column
             return self.sum_segments(values, entries.order, entries.starts).view(group_count, feature_count)
-        return (
-            values.new_zeros(group_count * feature_count + 1)
-            .index_add_(0, self.column, values)[:-1]
-            .view(group_count, feature_count)
-        )
+        sums = values.new_zeros(group_count * feature_count + 1).index_add_(0, self.column, values)
+        return sums[:-1].view(group_count, feature_count)
 
     def sum_by_token(self, values: Tensor) -> Tensor:
         """Sum values over features, to [groups, tokens]."""
@@ -121,9 +117,7 @@ class SparsePattern:
         group_count, token_count, feature_count = self.shape
         selected = mask.nonzero_static(size=min(length, len(mask)), fill_value=len(mask)).squeeze(1)
         paddings = (self.row, group_count * token_count), (self.column, group_count * feature_count), (values, 0)
-        row, column, values = (
-            pad(tensor, (0, 1), value=padding).index_select(0, selected) for tensor, padding in paddings
-        )
+        row, column, values = (pad(tensor, (0, 1), value=fill).index_select(0, selected) for tensor, fill in paddings)
         return replace(self, row=row, column=column), values
 
     def to_padded_rows(self, values: Tensor, width: int) -> Tensor:
@@ -131,11 +125,8 @@ class SparsePattern:
         group_count, token_count, _ = self.shape
         offsets = torch.arange(len(values), device=values.device) - self.row_starts.index_select(0, self.row)
         indices = (self.row * width + offsets).clamp_(max=group_count * token_count * width)
-        return (
-            values.new_zeros(group_count * token_count * width + 1)
-            .scatter_(0, indices, values)[:-1]
-            .view(group_count, token_count, -1)
-        )
+        rows = values.new_zeros(group_count * token_count * width + 1).scatter_(0, indices, values)
+        return rows[:-1].view(group_count, token_count, -1)
 
     def gather_by_token(self, per_row: Tensor) -> Tensor:
         """Gather `per_row`, [groups, tokens], into one value per entry."""

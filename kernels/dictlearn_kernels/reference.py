@@ -48,9 +48,8 @@ class ReferenceBackend:
             weight.mul_(factors[..., None])
             return
         for index, matrix in enumerate(weight):
-            store_rounded(
-                matrix, factors[index, :, None] * matrix, draw_noise(row_rounding, index, matrix), WEIGHT_SHIFT
-            )
+            noise = draw_noise(row_rounding, index, matrix)
+            store_rounded(matrix, factors[index, :, None] * matrix, noise, WEIGHT_SHIFT)
 
     def decode(
         self, pattern: Pattern, values: Tensor, weight: Tensor, connectivity: LayerConnectivity, out: Tensor
@@ -82,15 +81,11 @@ class ReferenceBackend:
                 self._add_product(dense_dots[group], upstream[slot], weight[index].T)
             return out
 
-        # An update consumes one matrix's gradient at a time.
-        connections, grad = (
-            connectivity.connections,
-            torch.empty_like(weight[: 1 if adam else None], dtype=torch.float32),
-        )
-        if adam:
-            adam.update_matrices(
-                weight, (compute_matrix_gradient(i, grad[0]) for i in range(len(weight))), connectivity
-            )
+        connections = connectivity.connections
+        grad = torch.empty_like(weight[: 1 if adam else None], dtype=torch.float32)
+        if adam:  # An update consumes one matrix's gradient at a time.
+            gradients = (compute_matrix_gradient(index, grad[0]) for index in range(len(weight)))
+            adam.update_matrices(weight, gradients, connectivity)
         else:
             for index, out in enumerate(grad):
                 compute_matrix_gradient(index, out)

@@ -98,18 +98,14 @@ class CpuBackend:
                     return None
                 offsets = group * token_count + start, group * feature_count
                 fp32_inputs = rows.numpy(), w.numpy(), _flatten(bias[group]), _flatten(cutoff[group])
-                parts.append(
-                    loops.refine_candidates(
-                        hits, counts, *fp32_inputs, *offsets, 1 + WEIGHT_TILE_ENTRIES // width, thread_count
-                    )
-                )
+                tile_features = 1 + WEIGHT_TILE_ENTRIES // width
+                parts.append(loops.refine_candidates(hits, counts, *fp32_inputs, *offsets, tile_features, thread_count))
                 start, entry_count = start + tile_size, entry_count + len(parts[-1][0])
                 if entry_count > limit:
                     return None
         row, column, pre = (torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*parts))
-        return wrap_entries(
-            SparsePattern((group_count, token_count, feature_count), row, column), pre, cutoff, counts_rows
-        )
+        pattern = SparsePattern((group_count, token_count, feature_count), row, column)
+        return wrap_entries(pattern, pre, cutoff, counts_rows)
 
     def scale_rows(self, weight: Tensor, factors: Tensor, row_rounding: RoundingSeed) -> None:
         key, matrix_ids = int(row_rounding.key.numpy()), row_rounding.get_matrix_ids(len(weight)).numpy()
@@ -135,14 +131,9 @@ class CpuBackend:
         dots: bool,
     ) -> BackwardOutput:
         group_count, token_count, feature_count = pattern.shape
-        starts, order, token, sorted_values = loops.sort_by_feature(
-            pattern.row_starts.numpy(),
-            pattern.column.numpy(),
-            _flatten(values),
-            token_count,
-            group_count * feature_count,
-            dots,
-        )
+        entries = pattern.row_starts.numpy(), pattern.column.numpy(), _flatten(values)
+        column_count = group_count * feature_count
+        starts, order, token, sorted_values = loops.sort_by_feature(*entries, token_count, column_count, dots)
         grad = None if adam else torch.empty_like(weight, dtype=torch.float32)
         exp_avg, exp_avg_sq = (adam.exp_avg, adam.exp_avg_sq) if adam else (grad, grad)
         assert exp_avg is not None and exp_avg_sq is not None
