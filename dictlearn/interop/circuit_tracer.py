@@ -46,10 +46,8 @@ def write_dictionary(dictionary: Dictionary, directory: Path) -> None:
             write_tensors(directory / f"W_dec_{i}.safetensors", {f"W_dec_{i}": layer.w_dec})
         else:
             tensors |= {"W_dec": layer.w_dec[:, 0], "activation_function.threshold": layer.threshold}
-            write_tensors(
-                directory / f"layer_{i}.safetensors",
-                tensors | ({} if layer.w_skip is None else {"W_skip": layer.w_skip}),
-            )
+            tensors |= {} if layer.w_skip is None else {"W_skip": layer.w_skip}
+            write_tensors(directory / f"layer_{i}.safetensors", tensors)
 
 
 def _read_layer(files: ExternalFiles, name: str, decoder_name: str | None = None) -> LayerWeights:
@@ -69,16 +67,14 @@ def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: Im
     layers = {}
     for block, name in enumerate(config.get("transcoders", ())):
         is_gemma_scope = "gemma-scope" in name or name.endswith(".npz")  # referenced in its original format
-        layers[block] = (
-            partial(gemma_scope.read_layer, files, name, block) if is_gemma_scope else partial(_read_layer, files, name)
-        )
+        read_layer = partial(gemma_scope.read_layer, layer_index=block) if is_gemma_scope else _read_layer
+        layers[block] = partial(read_layer, files, name)
     if not layers:
         for block, name in files.find_numbered_files("W_enc_*.safetensors").items():
             layers[block] = partial(_read_layer, files, name, f"W_dec_{block}.safetensors")
-    layers = layers or {
-        block: partial(_read_layer, files, name)
-        for block, name in files.find_numbered_files("layer_*.safetensors").items()
-    }
+    if not layers:
+        for block, name in files.find_numbered_files("layer_*.safetensors").items():
+            layers[block] = partial(_read_layer, files, name)
     top_k = config.get("k") or next(filter(None, map(TOP_K_BY_REPOSITORY.get, files.location.split("/"))), None)
     return ExternalDictionary(
         layers=list(layers.values()),

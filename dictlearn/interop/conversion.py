@@ -91,8 +91,7 @@ def import_dictionary(
             if missing := set(layers or ()) - set(blocks):
                 raise UserError(f"--layers includes {min(missing)}, but the files hold blocks {blocks}")
             indices = [index for index, block in enumerate(blocks) if not layers or block in layers]
-            assemble_dictionary(
-                _resolve_hooks(external, reads, writes)._replace(blocks=blocks), indices, model, directory
-            )
+            external = _resolve_hooks(external, reads, writes)._replace(blocks=blocks)
+            assemble_dictionary(external, indices, model, directory)
         except (KeyError, FileNotFoundError) as error:
             raise UserError(f"{source} is not in the {format} format: {error} is missing") from None

@@ -26,9 +26,8 @@ def _read_layer(files: ExternalFiles, class_name: str) -> LayerWeights:
     w_enc = tensors["w_enc"].T if "w_enc" in tensors else tensors["encoder.weight"]
     w_dec = tensors["w_dec"] if "w_dec" in tensors else tensors["decoder.weight"].T
     if class_name == "GatedAutoEncoder":
-        w_enc, b_enc, threshold = convert_gated_encoder(
-            w_enc, tensors["r_mag"], tensors["mag_bias"], tensors["gate_bias"]
-        )
+        gate = tensors["r_mag"], tensors["mag_bias"], tensors["gate_bias"]
+        w_enc, b_enc, threshold = convert_gated_encoder(w_enc, *gate)
     else:
         b_enc = tensors["b_enc"]
         # AutoEncoderTopK also stores a threshold, which its default encoding does not use.

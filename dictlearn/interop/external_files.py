@@ -36,11 +36,8 @@ class ExternalFiles:
         self.repository, self.subdirectory, self.revision = match[1], PurePosixPath(match[2] or ""), match[3]
         self.location = f"{self.repository}/{self.subdirectory}"
         self.repository_paths = self._list_repository_files()
-        self.names = [
-            str(path.relative_to(self.subdirectory))
-            for path in self.repository_paths
-            if self.subdirectory in path.parents
-        ]
+        contained_paths = [path for path in self.repository_paths if self.subdirectory in path.parents]
+        self.names = [str(path.relative_to(self.subdirectory)) for path in contained_paths]
 
     def _list_repository_files(self) -> list[PurePosixPath]:
         from huggingface_hub import list_repo_files
@@ -48,9 +45,8 @@ class ExternalFiles:
         try:
             return [*map(PurePosixPath, list_repo_files(str(self.repository), revision=self.revision))]
         except Exception as error:
-            raise UserError(
-                f"{self.source} is neither a directory nor a readable Hub repository: {get_first_line(error)}"
-            ) from None
+            reason = get_first_line(error)
+            raise UserError(f"{self.source} is neither a directory nor a readable Hub repository: {reason}") from None
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -89,9 +85,8 @@ class ExternalFiles:
 
     def find_numbered_files(self, pattern: str) -> dict[int, str]:
         """Return the names that match `pattern`, keyed and sorted by the first integer in each name."""
-        indexed_names = [
-            (int(match[0]), name) for name in self.find_files(pattern) if (match := re.search(r"\d+", name))
-        ]
+        names = self.find_files(pattern)
+        indexed_names = [(int(match[0]), name) for name in names if (match := re.search(r"\d+", name))]
         if len(dict(indexed_names)) < len(indexed_names):
             examples = ", ".join(name for _, name in sorted(indexed_names)[:3])
             raise UserError(f"{self.source} has several dictionaries per block ({examples}); pass one's directory")

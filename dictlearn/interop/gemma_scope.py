@@ -34,15 +34,8 @@ def read_layer(files: ExternalFiles, name: str, layer_index: int) -> LayerWeight
     tensors = read_tensors(files[name], TENSOR_NAMES)
     # A cross-layer file also stores decoders for earlier layers.
     w_dec = tensors["w_dec"][:, None] if tensors["w_dec"].ndim == 2 else tensors["w_dec"][:, layer_index:]
-    skip = tensors.get("affine_skip_connection")
-    return LayerWeights(
-        tensors["w_enc"].T,
-        tensors["b_enc"],
-        tensors["threshold"],
-        w_dec,
-        tensors["b_dec"],
-        None if skip is None else skip.T,
-    )
+    w_skip = tensors["affine_skip_connection"].T if "affine_skip_connection" in tensors else None
+    return LayerWeights(tensors["w_enc"].T, tensors["b_enc"], tensors["threshold"], w_dec, tensors["b_dec"], w_skip)
 
 
 def _read_embedding(files: ExternalFiles) -> LayerWeights:
@@ -63,20 +56,16 @@ def _infer_blocks(files: ExternalFiles, hook_name: str, layer_count: int) -> lis
 def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: ImportOptions) -> ExternalDictionary:
     """Infer blocks and hook points from config.json or the path, and return them with a lazy loader for each layer."""
     if "params.npz" in files and "/embedding/" in files.location:
-        return ExternalDictionary(
-            [partial(_read_embedding, files)], [0], "resid_pre", "resid_pre", context=CONTEXT_LENGTH
-        )
+        read_layer_weights = partial(_read_embedding, files)
+        return ExternalDictionary([read_layer_weights], [0], "resid_pre", "resid_pre", context=CONTEXT_LENGTH)
     single_file = [name for name in ("params.npz", "params.safetensors") if name in files][:1]
     names = [*files.find_numbered_files("params_layer_*.safetensors").values()] or single_file
     config = read_json(files["config.json"]) if "config.json" in files else {}
     input_name = config.get("hf_hook_point_in") or ""
-    config_hooks = [
-        HOOKS_BY_NAME.get(re.sub(r"^.*layers\.[^.]+\.", "", name))
-        for name in (input_name, config.get("hf_hook_point_out") or input_name)
-    ]
-    path_hooks = next(
-        (pair for pattern, pair in HOOKS_BY_PATH.items() if re.search(pattern, files.location)), (None, None)
-    )
+    hook_names = input_name, config.get("hf_hook_point_out") or input_name
+    config_hooks = [HOOKS_BY_NAME.get(re.sub(r"^.*layers\.[^.]+\.", "", name)) for name in hook_names]
+    matching_hooks = (pair for pattern, pair in HOOKS_BY_PATH.items() if re.search(pattern, files.location))
+    path_hooks = next(matching_hooks, (None, None))
     blocks = _infer_blocks(files, "" if names[1:] else input_name, len(names))
     return ExternalDictionary(
         layers=[partial(read_layer, files, name, layer_index) for layer_index, name in enumerate(names)],

@@ -48,11 +48,9 @@ class HookNameTranslator:
     @property
     def embedding_hook(self) -> str:
         """The hook point of the token embeddings: resid_pre, or the embedding module if positions are learned."""
-        return (
-            self.resolver.get_module_path(self.resolver.module.get_input_embeddings())
-            if self.resolver.has_learned_positions
-            else "resid_pre"
-        )
+        if not self.resolver.has_learned_positions:
+            return "resid_pre"
+        return self.resolver.get_module_path(self.resolver.module.get_input_embeddings())
 
     def translate_module_path(self, path: str, is_input: bool = False) -> str:
         """Return the hook point of the module at `path` within a block. An empty `path` means the block itself."""
@@ -62,12 +60,8 @@ class HookNameTranslator:
             return "mlp_in"
         children = dict(self.resolver.blocks[0].named_children())
         has_post_norm = any(row.mlp_post_norm in children for row in ARCHITECTURES)
-        if (
-            path == "mlp"
-            and not has_post_norm
-            and self.resolver.branch_scale == 1
-            and self.resolver.config.model_type != "bloom"
-        ):
+        is_added_unchanged = not has_post_norm and self.resolver.branch_scale == 1
+        if path == "mlp" and is_added_unchanged and self.resolver.config.model_type != "bloom":
             return "mlp_out"
         return f"{self.resolver.get_module_path(self.resolver.blocks)}.{{layer}}.{path}" + ":input" * is_input
 

@@ -109,18 +109,11 @@ def convert_gated_encoder(w_gate: Tensor, r_mag: Tensor, b_mag: Tensor, b_gate: 
 def split_layers(dictionary: Dictionary) -> Iterator[LayerWeights]:
     """Yield each layer's weights on the CPU, with normalization folded in. One layer is in memory at a time."""
     for group in ProgressBar("Exporting", range(dictionary.spec.group_count), unit="layer"):
-        single_layer = dictionary.extract_group(group).requires_grad_(False).cpu()
-        single_layer.fold_normalization()
-        w_skip = single_layer.w_skip[0] if single_layer.spec.skip else None
-        yield LayerWeights(
-            single_layer.w_enc[0],
-            single_layer.b_enc[0],
-            single_layer.threshold[0],
-            single_layer.w_dec.transpose(0, 1),
-            single_layer.b_dec[0],
-            w_skip,
-        )
-        del single_layer
+        layer = dictionary.extract_group(group).requires_grad_(False).cpu()
+        layer.fold_normalization()
+        w_dec, w_skip = layer.w_dec.transpose(0, 1), layer.w_skip[0] if layer.spec.skip else None
+        yield LayerWeights(layer.w_enc[0], layer.b_enc[0], layer.threshold[0], w_dec, layer.b_dec[0], w_skip)
+        del layer, w_dec
 
 
 def _build_spec(
@@ -171,9 +164,8 @@ def assemble_dictionary(
         for name in "input_scale", "output_scale":
             shard.write_slice(name, group, torch.tensor(1.0))
         for slot in spec.decoder.spans[group]:
-            shard.write_slice(
-                "w_dec", spec.get_matrix_index(group, slot), layer.w_dec[:, layer_indices[slot] - layer_index]
-            )
+            offset = layer_indices[slot] - layer_index
+            shard.write_slice("w_dec", spec.get_matrix_index(group, slot), layer.w_dec[:, offset])
         del layer
     shard.finish()
     write_spec(spec, directory)

@@ -49,9 +49,8 @@ def _read_layer(files: ExternalFiles, config: dict[str, Any]) -> LayerWeights:
         threshold = tensors["log_jumprelu_threshold"].exp()
     if is_norm_weighted:  # The threshold is compared with the pre-activation times the decoder norm.
         threshold = threshold / w_dec.norm(dim=1).clamp(min=1e-12)
-    return LayerWeights(
-        w_enc * input_scale, b_enc, threshold, w_dec[:, None] / output_scale, tensors["decoder.bias"] / output_scale
-    )
+    w_dec, b_dec = w_dec[:, None] / output_scale, tensors["decoder.bias"] / output_scale
+    return LayerWeights(w_enc * input_scale, b_enc, threshold, w_dec, b_dec)
 
 
 def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: ImportOptions) -> ExternalDictionary:

@@ -82,11 +82,8 @@ def _is_mean_invariant(layer: LayerWeights) -> bool:
 def write_dictionary(dictionary: Dictionary, directory: Path) -> None:
     """Write a single layer to `directory` itself, or several layers to its subdirectories layer_N."""
     spec = dictionary.spec
-    if (
-        spec.decoder != spec.encoder
-        or len(spec.reads) != spec.group_count
-        or spec.reads[0].layer != spec.writes[0].layer
-    ):
+    is_diagonal = spec.decoder == spec.encoder and len(spec.reads) == spec.group_count
+    if not is_diagonal or spec.reads[0].layer != spec.writes[0].layer:
         raise UserError(f"SAELens supports only single-layer features; those of kind {spec.kind} span several layers")
     is_transcoder = spec.reads != spec.writes
     if spec.activation not in ("jumprelu", "topk"):
@@ -250,9 +247,8 @@ def _get_shared_settings(config: dict[str, Any], hooks: HookNameTranslator, opti
 
 def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: ImportOptions) -> ExternalDictionary:
     """Read the metadata of one dictionary, or of one subdirectory per block with the same hook point."""
-    directories = [
-        PurePosixPath(name).parent for name in files.find_files("cfg.json") or files.find_files("*/cfg.json")
-    ]
+    config_names = files.find_files("cfg.json") or files.find_files("*/cfg.json")
+    directories = [PurePosixPath(name).parent for name in config_names]
     if not directories:
         return ExternalDictionary([])
     configs = {directory: _read_config(files, directory, options) for directory in directories}
@@ -265,9 +261,8 @@ def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: Im
     if options.input_scale and len(directories) > 1:
         raise UserError(f"--input-scale applies to one dictionary; pass one directory, such as {directories[0]}")
     selected = [directories[index] for index in options.select_layers(blocks)]
-    settings = get_common_settings(
-        {str(directory): _get_shared_settings(configs[directory], hooks, options) for directory in selected}
-    )
+    by_layer = {str(directory): _get_shared_settings(configs[directory], hooks, options) for directory in selected}
+    settings = get_common_settings(by_layer)
     return ExternalDictionary(
         layers=[
             partial(_read_layer, files, directory, configs[directory], options, settings["centres_input"])

@@ -1,6 +1,7 @@
 """EleutherAI's sparsify format: cfg.json and sae.safetensors, in a directory named after the module."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -22,9 +23,8 @@ def _read_layer(files: ExternalFiles, directory: PurePosixPath, subtracts_bias: 
     w_enc, b_enc = tensors["encoder.weight"], tensors["encoder.bias"]
     if subtracts_bias:
         b_enc = b_enc - w_enc @ tensors["b_dec"]
-    return LayerWeights(
-        w_enc, b_enc, torch.zeros_like(b_enc), tensors["w_dec"][:, None], tensors["b_dec"], tensors.get("w_skip")
-    )
+    threshold, w_dec = torch.zeros_like(b_enc), tensors["w_dec"][:, None]
+    return LayerWeights(w_enc, b_enc, threshold, w_dec, tensors["b_dec"], tensors.get("w_skip"))
 
 
 def _read_run_config(files: ExternalFiles) -> dict[str, Any]:
@@ -66,21 +66,14 @@ def read_dictionary(files: ExternalFiles, hooks: HookNameTranslator, options: Im
     modules = [directory.name or PurePosixPath(files.location).name for directory in directories]
     matches = [re.fullmatch(r"[\w.]*?[._](\d+)(?:\.([\w.]+))?", module) for module in modules]
     paths = [(match[2] or "") if match else None for match in matches]
-    settings = get_common_settings(
-        {
-            modules[index]: _get_shared_settings(configs[index], run_config, paths[index])
-            for index in options.select_layers([int(match[1]) if match else None for match in matches])
-        }
-    )
-    external = ExternalDictionary(
-        [
-            # Transcoders without this key were also trained on x − b_dec.
-            partial(_read_layer, files, directory, subtracts_bias=not config.get("transcode"))
-            for directory, config in zip(directories, configs)
-        ],
-        top_k=settings["k"],
-        context=run_config.get("ctx_len", CONTEXT_LENGTH),
-    )
+    selected = options.select_layers([int(match[1]) if match else None for match in matches])
+    by_layer = {modules[index]: _get_shared_settings(configs[index], run_config, paths[index]) for index in selected}
+    settings = get_common_settings(by_layer)
+    layers: list[Callable[[], LayerWeights]] = [  # Transcoders without this key were also trained on x − b_dec.
+        partial(_read_layer, files, directory, subtracts_bias=not config.get("transcode"))
+        for directory, config in zip(directories, configs)
+    ]
+    external = ExternalDictionary(layers, top_k=settings["k"], context=run_config.get("ctx_len", CONTEXT_LENGTH))
 
     if modules[0] in ("embed_tokens", "embed_in", "wte"):
         return external._replace(blocks=[0], reads=hooks.embedding_hook, writes=hooks.embedding_hook)

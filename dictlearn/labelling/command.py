@@ -31,12 +31,8 @@ def main(arguments: argparse.Namespace) -> None:
     columns = [Feature.parse(spec, name).to_flat_index(spec) for name in arguments.features or ()] or all_ids
     endpoint = None
     if arguments.endpoint:
-        endpoint = Endpoint(
-            arguments.endpoint,
-            arguments.labeller,
-            file.default_path.with_suffix(".answers.jsonl"),
-            arguments.concurrency,
-        )
+        cache_path = file.default_path.with_suffix(".answers.jsonl")
+        endpoint = Endpoint(arguments.endpoint, arguments.labeller, cache_path, arguments.concurrency)
     sample = read_sample(features, arguments.text, arguments.column, arguments.tokens)
     info = {"text": sample.text, "tokens_scored": len(sample.scoring.kept)}
 
@@ -53,10 +49,9 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         labels = label_by_rules(sample)
         count = sum(label.score >= F1_THRESHOLD for label in labels.values())
-        info |= {"share_labelled": len(labels) / len(all_ids), "share_with_f1_of_0.7": count / len(all_ids)}
-        summary = (
-            f"Of {len(all_ids):,} features, {len(labels):,} have a rule, and {count:,} ({count / len(all_ids):.0%}) "
-        )
+        share = count / len(all_ids)
+        info |= {"share_labelled": len(labels) / len(all_ids), "share_with_f1_of_0.7": share}
+        summary = f"Of {len(all_ids):,} features, {len(labels):,} have a rule, and {count:,} ({share:.0%}) "
         summary += f"one with an F1 of {F1_THRESHOLD} or more"
     by_feature = {Feature.from_flat_index(spec, column): label for column, label in labels.items()}
     save_labels(file, "model" if endpoint else "rules", by_feature, info)

@@ -47,10 +47,8 @@ class Excerpts:
         """Return the token at `row` between << and >>, with its context."""
         index = np.searchsorted(self.starts, self.split.kept[row], "right") - 1
         pieces, position = self.pieces[index], self.split.kept[row] - self.starts[index]
-        before, after = (
-            "".join(pieces[max(0, position - TOKENS_BEFORE) : position]),
-            "".join(pieces[position + 1 : position + 1 + TOKENS_AFTER]),
-        )
+        before = "".join(pieces[max(0, position - TOKENS_BEFORE) : position])
+        after = "".join(pieces[position + 1 : position + 1 + TOKENS_AFTER])
         return f"{before}<<{pieces[position]}>>{after}".replace("\n", "⏎")
 
 
@@ -66,24 +64,13 @@ def build_cases(sample: LabellingSample, columns: Sequence[int]) -> list[Case]:
     """Build a case for each feature in `columns` that has enough active and inactive tokens to be tested."""
     fitting, scoring, cases = Excerpts(sample.fitting), Excerpts(sample.scoring), []
     for column in columns:
-        example_rows, active_rows, rng = (
-            fitting.get_active_rows(column)[:EXAMPLE_COUNT],
-            scoring.get_active_rows(column),
-            np.random.default_rng(column),
-        )
+        example_rows, active_rows = fitting.get_active_rows(column)[:EXAMPLE_COUNT], scoring.get_active_rows(column)
+        rng = np.random.default_rng(column)
         inactive_rows = np.setdiff1d(rng.integers(len(sample.scoring.kept), size=20 * TEST_COUNT), active_rows)
         if len(example_rows) and min(len(active_rows), len(inactive_rows)) >= TEST_COUNT:
-            test_rows = [
-                *rng.choice(active_rows, TEST_COUNT, replace=False),
-                *rng.choice(inactive_rows, TEST_COUNT, replace=False),
-            ]
-            cases.append(
-                Case(
-                    column,
-                    EXPLAIN_PROMPT.format(examples="\n".join(map(fitting, example_rows))),
-                    [*map(scoring, test_rows)],
-                )
-            )
+            drawn_rows = [rng.choice(rows, TEST_COUNT, replace=False) for rows in (active_rows, inactive_rows)]
+            question = EXPLAIN_PROMPT.format(examples="\n".join(map(fitting, example_rows)))
+            cases.append(Case(column, question, [*map(scoring, np.concatenate(drawn_rows))]))
     if not cases:
         raise UserError(
             f"none of the {len(columns):,} features is active often enough to be labelled: each needs an example and "
@@ -102,9 +89,8 @@ def print_job_estimate(endpoint: Endpoint, cases: Sequence[Case]) -> None:
     """Print the cost estimate of the whole job. It includes cached answers, which are not requested again."""
     tests = 2 * _build_detection_prompts(cases, ["eight words " * 4] * len(cases))
     input_tokens = estimate_tokens([*(case.question for case in cases), *tests])
-    endpoint.print_estimate(
-        len(cases) + len(tests), input_tokens, LABEL_TOKENS * len(cases) + VERDICT_TOKENS * len(tests)
-    )
+    output_tokens = LABEL_TOKENS * len(cases) + VERDICT_TOKENS * len(tests)
+    endpoint.print_estimate(len(cases) + len(tests), input_tokens, output_tokens)
 
 
 def _measure_accuracy(endpoint: Endpoint, cases: Sequence[Case], labels: Sequence[str]) -> np.ma.MaskedArray:
@@ -118,9 +104,8 @@ def _measure_accuracy(endpoint: Endpoint, cases: Sequence[Case], labels: Sequenc
             f"--labeller {endpoint.model} answered none of {len(answers):,} detection questions with yes or no, "
             f"for example {max(answers, key=len)!r:.60}; use a stronger --labeller"
         )
-    is_yes = np.ma.array(
-        [bool(verdict and verdict[0] == "yes") for verdict in verdicts], mask=[not answer for answer in answers]
-    )
+    is_unanswered = [not answer for answer in answers]
+    is_yes = np.ma.array([bool(verdict and verdict[0] == "yes") for verdict in verdicts], mask=is_unanswered)
     return (is_yes.reshape(len(cases), -1) == (np.arange(2 * TEST_COUNT) < TEST_COUNT)).mean(1)
 
 
@@ -134,8 +119,5 @@ def label_by_model(endpoint: Endpoint, cases: Sequence[Case]) -> tuple[dict[int,
     labels = [" ".join(answer.split()) for answer in answers if answer]
     scores = _measure_accuracy(endpoint, cases, labels).tolist()
     shuffled = float(_measure_accuracy(endpoint, cases, [*labels[1:], labels[0]]).mean()) if labels[1:] else None
-    return {
-        case.column: FeatureLabel(label, score)
-        for case, label, score in zip(cases, labels, scores)
-        if score is not None
-    }, shuffled
+    scored = zip(cases, labels, scores)
+    return {case.column: FeatureLabel(label, score) for case, label, score in scored if score is not None}, shuffled

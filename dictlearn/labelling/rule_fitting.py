@@ -52,9 +52,8 @@ class TokenProperties:
 
     @staticmethod
     def _select_kept(sample: LabellingSample, split_codes: list) -> list[np.ndarray]:
-        return [
-            np.array(codes, np.intp)[split.kept] for codes, split in zip(split_codes, (sample.fitting, sample.scoring))
-        ]
+        splits = sample.fitting, sample.scoring
+        return [np.array(codes, np.intp)[split.kept] for codes, split in zip(split_codes, splits)]
 
     def count_codes(self, key: str, rows: np.ndarray | slice) -> np.ndarray:
         """Return the count of each code of `key` at `rows` of the fitting split, [codes]."""
@@ -88,12 +87,8 @@ def _fit_values(key: str, names: list[str], hits: np.ndarray, totals: np.ndarray
     codes = codes[np.argsort(-hits[codes], kind="stable")[:MAX_VALUES]]
     is_selected = np.zeros(len(hits), bool)
     is_selected[codes] = True
-    return ClauseFit(
-        float(base.compute_f1(hits[codes].sum(), totals[codes].sum())),
-        key,
-        is_selected,
-        [names[code] for code in codes],
-    )
+    f1 = float(base.compute_f1(hits[codes].sum(), totals[codes].sum()))
+    return ClauseFit(f1, key, is_selected, [names[code] for code in codes])
 
 
 def _fit_range(key: str, hits: np.ndarray, totals: np.ndarray, base: RuleCounts) -> ClauseFit:
@@ -139,12 +134,8 @@ def _fit_alternative(properties: TokenProperties, active_rows: np.ndarray, match
     """Return the best alternative to a case, given the mask `matches` of the tokens where it is true."""
     rows = np.flatnonzero(matches)
     outside = {key: total - properties.count_codes(key, rows) for key, total in properties.totals.items()}
-    return _fit_clause(
-        properties,
-        active_rows[~matches[active_rows]],
-        outside,
-        RuleCounts(len(active_rows), int(matches[active_rows].sum()), len(rows)),
-    )
+    base = RuleCounts(len(active_rows), int(matches[active_rows].sum()), len(rows))
+    return _fit_clause(properties, active_rows[~matches[active_rows]], outside, base)
 
 
 def fit_rule(properties: TokenProperties, active_rows: np.ndarray) -> list[list[ClauseFit]]:
@@ -176,13 +167,10 @@ def label_by_rules(sample: LabellingSample) -> dict[int, FeatureLabel]:
         cases = fit_rule(properties, active_rows)
         matches = np.any([np.all([properties.evaluate_clause(fit, 1) for fit in case], 0) for case in cases], 0)
         hits, predicted = int(matches[scored_rows].sum()), int(matches.sum())
-        f1, baseline_f1 = (
-            2 * hits / (predicted + len(scored_rows)),
-            2 * len(scored_rows) / (len(matches) + len(scored_rows)),
-        )
+        f1 = 2 * hits / (predicted + len(scored_rows))
+        baseline_f1 = 2 * len(scored_rows) / (len(matches) + len(scored_rows))
         if f1 >= max(MIN_F1, baseline_f1 + MIN_BASELINE_MARGIN):
             rule = Rule([[Clause(fit.key, fit.values) for fit in case] for case in cases])
-            labels[column] = FeatureLabel(
-                str(rule), f1, rule, precision=hits / predicted, recall=hits / len(scored_rows)
-            )
+            precision, recall = hits / predicted, hits / len(scored_rows)
+            labels[column] = FeatureLabel(str(rule), f1, rule, precision=precision, recall=recall)
     return labels

@@ -44,9 +44,8 @@ def read_sample(features: Features, text: TextSources, column: str | None, token
         sequences = [sequence for index, sequence in enumerate(distinct) if (index % SCORING_STRIDE == 0) == is_scored]
         matrices, masks = [], []
         for start in ProgressBar("Reading", range(0, len(sequences), 8), unit="batch"):
-            encoded = encode_batch(
-                features.model, {"": features.dictionary}, [sequence.ids for sequence in sequences[start : start + 8]]
-            )
+            ids = [sequence.ids for sequence in sequences[start : start + 8]]
+            encoded = encode_batch(features.model, {"": features.dictionary}, ids)
             matrices.append(encoded.to_csr_matrix()[encoded.keep_mask])
             masks.append(encoded.keep_mask)
         splits.append(SampleSplit(sequences, np.flatnonzero(np.concatenate(masks)), sparse.vstack(matrices).tocsc()))
