@@ -54,9 +54,8 @@ class ActivationIterator:
         inputs = resolve_inputs(config, ranks, model)
         self.config = resolve_config(config, inputs, ranks.device, ranks.world_size)
         source = inputs.open_source(self.config, Event(), None)
-        self._buffer = ActivationBuffer(
-            source, self.config, Mesh.from_device(ranks.device), BufferState(find_unread_position(self.config, source))
-        )
+        position = BufferState(find_unread_position(self.config, source))
+        self._buffer = ActivationBuffer(source, self.config, Mesh.from_device(ranks.device), position)
         self._generator = torch.Generator().manual_seed(config.seed)
         self._remaining_count = len(self)
 

@@ -18,16 +18,14 @@ def read_cgroup_limits(root: Path = Path("/")) -> list[int]:
             mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
             relative = Path(cgroup.lstrip("/"))
             files += [root / "sys/fs/cgroup" / mount / ancestor / name for ancestor in (relative, *relative.parents)]
-    return [
-        int(text) for file in files if os.access(file, os.R_OK) for text in file.read_text().split() if text.isdigit()
-    ]
+    limits = [text for file in files if os.access(file, os.R_OK) for text in file.read_text().split()]
+    return [int(limit) for limit in limits if limit.isdigit()]
 
 
 def _read_slurm_limits() -> list[int]:
     """Return the job's memory limits in bytes. Without cgroups, SLURM enforces --mem by polling its processes."""
-    per_node, per_cpu, cpu_count = (
-        int(os.environ.get(f"SLURM_{name}", 0)) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
-    )
+    names = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
+    per_node, per_cpu, cpu_count = (int(os.environ.get(name, 0)) for name in names)
     return [megabytes << 20 for megabytes in (per_node, per_cpu * cpu_count) if megabytes]
 
 

@@ -63,9 +63,8 @@ class ShardedActivationChunk:
         """Start gathering the tokens at `indices`, in ascending order and as stored. Each rank gets its own layers."""
         indices, ranks = np.sort(indices), self.mesh.world
         splits = np.searchsorted(indices, self.bounds).tolist()
-        local_rows = self.local.select_tokens(
-            indices[splits[ranks.rank] : splits[ranks.rank + 1]] - self.bounds[ranks.rank]
-        )
+        local_indices = indices[splits[ranks.rank] : splits[ranks.rank + 1]] - self.bounds[ranks.rank]
+        local_rows = self.local.select_tokens(local_indices)
         if ranks.world_size == 1:
             return lambda: local_rows
         shard_count = ranks.world_size // (len(partition) or 1)
@@ -111,9 +110,8 @@ class ActivationBuffer:
         while not self._chunk or self.position.batch_index >= len(self._order):
             if self._chunk:
                 self._start_step += self.position.batch_index
-                self.position = BufferState(
-                    self.unread_position, self.position.chunk_index + 1, 0, self.sink_count, self.outlier_count
-                )
+                next_index = self.position.chunk_index + 1
+                self.position = BufferState(self.unread_position, next_index, 0, self.sink_count, self.outlier_count)
                 self._chunk = None  # Free the old chunk before the next one is allocated.
             self._load_chunk()
         return self._chunk
@@ -128,9 +126,8 @@ class ActivationBuffer:
             )
         rng = np.random.default_rng([config.seed, self.position.chunk_index, 2])
         # Usable tokens are repeated to replace the excluded ones, so that the batch count matches the source's length.
-        order = np.concatenate(
-            [np.resize(rng.permutation(chunk.usable_indices), chunk.token_count) for _ in range(config.reuse)]
-        )
+        permutations = (rng.permutation(chunk.usable_indices) for _ in range(config.reuse))
+        order = np.concatenate([np.resize(permutation, chunk.token_count) for permutation in permutations])
         self._order = order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)
         self._chunk, self.unread_position = chunk, chunk.local.next_position
 

@@ -127,9 +127,7 @@ class CacheSource:
         if missing := [site for site in reads + writes if site not in self.widths]:
             raise UserError(f"the cache {self.directory} lacks {missing[0]}; it has {', '.join(map(str, self.widths))}")
         models = tuple(ModelFingerprint(**model) for model in self.manifest["models"])
-        corpora = tuple(
-            TrainingCorpusInfo(**corpus) for corpus in self.manifest.get("corpora", ())
-        )  # Absent in format 1.
+        corpora = tuple(TrainingCorpusInfo(**corpus) for corpus in self.manifest.get("corpora", ()))  # Not in format 1.
         widths = self.widths[reads[0]], self.widths[writes[0]]
         self.layout = Layout(reads, writes, *widths, models, self.manifest["context"], corpora, dtype)
 
@@ -142,9 +140,7 @@ class CacheSource:
             for stack, (sites, width) in zip(batch.tensors, self.layout.stacks):
                 centres.append(torch.empty(len(sites), 1, width, device=device))
                 for slot, site in enumerate(sites):
-                    is_verifier = not rows.start and slot in self.ranks.get_shard_range(
-                        len(sites)
-                    )  # One rank per site.
+                    is_verifier = not rows.start and slot in self.ranks.get_shard_range(len(sites))  # One rank a site.
                     stored = read_verified_tensor(file, str(site)) if is_verifier else file.get_tensor(str(site))
                     local = stored[local_rows].to(device)
                     if f"centre:{site}" in names:
@@ -160,9 +156,8 @@ class CacheSource:
     def read_chunk(self, position: Sequence[int], is_last: bool = False) -> ActivationChunk:
         (chunk_count,) = position or (0,)
         index = chunk_count % len(self.manifest["tokens"])
-        return self._read_rows(f"{index:06d}", range(self.manifest["tokens"][index]))._replace(
-            next_position=(chunk_count + 1,)
-        )
+        chunk = self._read_rows(f"{index:06d}", range(self.manifest["tokens"][index]))
+        return chunk._replace(next_position=(chunk_count + 1,))
 
     def _get_held_out_counts(self) -> list[int]:
         if "held_out_tokens" in self.manifest:

@@ -112,10 +112,8 @@ class ModelSource:
 
     def _run_model(self, sequences: TokenSequences, precision: MatmulPrecision) -> ActivationChunk:
         """Run this rank's shard. The device is synchronized before the first forward batch and after the last."""
-        device = self.model.device
-        batches = build_forward_batches(
-            sequences, self.ranks, self._choose_batch_tokens(), self.config.model.batch_size
-        )
+        device, batch_tokens = self.model.device, self._choose_batch_tokens()
+        batches = build_forward_batches(sequences, self.ranks, batch_tokens, self.config.model.batch_size)
         ids, positions = (torch.from_numpy(array).to(device).long() for array in (batches.ids, batches.positions))
         kept = self.model.mask.select_eligible_tokens(ids, positions).nonzero().squeeze(1)
         bounds = list(accumulate((rows * length for rows, length in batches.shapes), initial=0))

@@ -34,10 +34,8 @@ def _measure_distances(chunk: ActivationChunk, centre: Batch) -> Tensor:
         for rows, site_centre in zip(stack, centres):
             tiles = rows.split(tile_tokens)
             site_distances.append(torch.cat([torch.linalg.vector_norm(tile - site_centre, dim=-1) for tile in tiles]))
-    distances = torch.stack(site_distances)
-    return (
-        distances if chunk.kept_rows is None else distances[:, torch.from_numpy(chunk.kept_rows).to(distances.device)]
-    )
+    distances, kept_rows = torch.stack(site_distances), chunk.kept_rows
+    return distances if kept_rows is None else distances[:, torch.from_numpy(kept_rows).to(distances.device)]
 
 
 def find_outliers(
@@ -56,10 +54,8 @@ def find_outliers(
     centre = Batch.from_tensors([*map(compute_centre, gather_tokens(sample[:CENTRE_TOKENS]).tensors)])
     distances = _measure_distances(chunk, centre)
     local_sample = sample[(sample >= first_token) & (sample < bounds[ranks.rank + 1])] - first_token
-    sampled_distances = np.concatenate(
-        ranks.all_gather_object(distances[:, torch.from_numpy(local_sample)].cpu().numpy()), 1
-    )
-    quantiles = np.quantile(sampled_distances, SCALE_QUANTILE, axis=1)
+    sampled_by_rank = ranks.all_gather_object(distances[:, torch.from_numpy(local_sample)].cpu().numpy())
+    quantiles = np.quantile(np.concatenate(sampled_by_rank, 1), SCALE_QUANTILE, axis=1)
     scales = torch.from_numpy(np.where(quantiles > 0, quantiles, np.inf)).to(distances)
     relative = distances.div_(scales[:, None])
     local_maxima = torch.stack([relative.amax(0), relative[: len(chunk.batch.inputs)].amax(0)])
@@ -67,9 +63,8 @@ def find_outliers(
     if not np.isfinite(max_distances).all():
         raise UserError("the activations contain NaN or infinity")
     bulk_distance = np.quantile(max_distances, 1 - MAX_OUTLIER_FRACTION, method="lower")
-    is_outlier = max_distances > max(
-        OUTLIER_DISTANCE, QUANTILE_MARGIN * bulk_distance * (bulk_distance > OUTLIER_DISTANCE)
-    )
+    bulk_limit = QUANTILE_MARGIN * bulk_distance * (bulk_distance > OUTLIER_DISTANCE)
+    is_outlier = max_distances > max(OUTLIER_DISTANCE, bulk_limit)
     isolated = _find_isolated(input_distances * ~is_outlier, centre.inputs, scales, gather_tokens)
     is_outlier[ranks.broadcast_object(isolated)] = True  # Devices may round differently.
     return is_outlier

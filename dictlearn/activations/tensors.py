@@ -31,11 +31,8 @@ class Segment(NamedTuple):
         return self.batch.inputs.shape[1]
 
     def slice(self, start: int, stop: int) -> "Segment":
-        return Segment(
-            Batch.from_tensors([stack[:, start:stop] for stack in self.batch.tensors]),
-            self.offset + start,
-            self.is_repeat,
-        )
+        batch = Batch.from_tensors([stack[:, start:stop] for stack in self.batch.tensors])
+        return Segment(batch, self.offset + start, self.is_repeat)
 
 
 class ActivationFingerprint(NamedTuple):
@@ -63,9 +60,8 @@ class ActivationFingerprint(NamedTuple):
         indices = torch.arange(self.token_count, self.token_count + len(projected), dtype=torch.float64)
         weights = torch.sin(indices.square()[:, None] % 1e9 * torch.tensor([1.0, 1.3, 1.7, 1.9]))
         sums = torch.tensor(self.sums, dtype=torch.float64) + projected @ weights
-        return ActivationFingerprint(
-            self.token_count + len(projected), sums.tolist(), self.sum_sq + float(projected @ projected)
-        )
+        sum_sq = self.sum_sq + float(projected @ projected)
+        return ActivationFingerprint(self.token_count + len(projected), sums.tolist(), sum_sq)
 
     def matches(self, other: "ActivationFingerprint") -> bool:
         return all(abs(a - b) <= 0.01 * self.sum_sq**0.5 for a, b in zip(self.sums, other.sums))
@@ -86,10 +82,8 @@ class TensorSource:
         self._segments = self._iterate_segments([items] if isinstance(items, Tensor) else items)
         self._segment = next(self._segments)  # The unread remainder of the current segment.
         self.shapes = _get_shapes(self._segment.batch)
-        self._consumed = self._committed = (
-            ActivationFingerprint()
-        )  # Fingerprints of all tokens read, and of complete chunks.
-        self._expected = ActivationFingerprint()
+        # Fingerprints of all tokens read, of complete chunks, and of the tokens that a resumed run has read.
+        self._consumed = self._committed = self._expected = ActivationFingerprint()
         self._held_out_limit = config.train.eval_tokens
         self._held_out_count = 0
         self._centre: Batch | None = None
@@ -108,9 +102,8 @@ class TensorSource:
     @cached_property
     def _held_out(self) -> Batch:
         """Storage for the held-out tokens, in host memory and in float32."""
-        max_count = min(
-            self._held_out_limit, self.config.source_batch_count * self.config.batch_size // HELD_OUT_STRIDE + 1
-        )
+        source_tokens = self.config.source_batch_count * self.config.batch_size
+        max_count = min(self._held_out_limit, source_tokens // HELD_OUT_STRIDE + 1)
         return replace(self.layout, dtype=torch.float32).empty(max_count, torch.device("cpu"))
 
     def close(self) -> None:
@@ -122,9 +115,8 @@ class TensorSource:
             segments = [self._segment]
             while sum(segment.token_count for segment in segments) < min(CENTRE_TOKENS, self.config.batch_size):
                 # The iterable may write its next item into the same memory.
-                segments[-1] = segments[-1]._replace(
-                    batch=Batch.from_tensors([stack.clone() for stack in segments[-1].batch.tensors])
-                )
+                copies = [stack.clone() for stack in segments[-1].batch.tensors]
+                segments[-1] = segments[-1]._replace(batch=Batch.from_tensors(copies))
                 segments.append(next(self._segments))
             self._segment, self._segments = segments[0], chain(segments[1:], self._segments)
             stacks = zip(*(segment.batch.tensors for segment in segments if _get_shapes(segment.batch) == self.shapes))
@@ -133,10 +125,8 @@ class TensorSource:
         return self._centre
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "tensors": max(self._committed, self._expected, key=lambda fingerprint: fingerprint.token_count),
-            "holds_out": self._held_out_limit,
-        }
+        longest = max(self._committed, self._expected, key=lambda fingerprint: fingerprint.token_count)
+        return {"tensors": longest, "holds_out": self._held_out_limit}
 
     def load_state_dict(self, saved: dict[str, Any], finished: bool) -> None:
         if "tensors" not in saved:
@@ -150,10 +140,8 @@ class TensorSource:
             token_count = 0
             for item in items:
                 segment = Segment(_convert_to_batch(item), token_count, self.epoch_tokens is not None)
-                yield from (
-                    segment.slice(start, start + SEGMENT_TOKENS)
-                    for start in range(0, segment.token_count, SEGMENT_TOKENS)
-                )
+                for start in range(0, segment.token_count, SEGMENT_TOKENS):
+                    yield segment.slice(start, start + SEGMENT_TOKENS)
                 token_count += segment.token_count
             if not token_count or isinstance(items, Iterator):
                 raise UserError(f"the activations ran out after {token_count} tokens; lower train.tokens")
@@ -196,9 +184,8 @@ class TensorSource:
 
     def _read_chunk(self, first: int) -> ActivationChunk:
         batch_size, device, centre = self.config.batch_size, self.ranks.device, self._estimate_centre()
-        stop = first + max(
-            batch_size, min(self.config.refill_tokens, self.config.source_batch_count * batch_size - first)
-        )
+        remaining_count = self.config.source_batch_count * batch_size - first
+        stop = first + max(batch_size, min(self.config.refill_tokens, remaining_count))
         shard = self.ranks.get_shard_range(stop - first)
         batch = self.layout.empty(len(shard), device)
         held_out: list[int] = []

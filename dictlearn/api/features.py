@@ -215,9 +215,8 @@ class Features(InterventionMethods):
         """
         Feature.parse(self.spec, feature)  # Validate `feature` before any text is read.
         record = self.records[feature]
-        return replace(
-            record, labels=self.labels.get(record.feature, []), families=self.families.get(record.feature, [])
-        )
+        labels, families = self.labels.get(record.feature, []), self.families.get(record.feature, [])
+        return replace(record, labels=labels, families=families)
 
     @cached_property
     def labels(self) -> dict[Feature, list[Label]]:
@@ -271,6 +270,5 @@ class Features(InterventionMethods):
             The match, cosine and correlation of each feature that shares an output site with `other`.
         """
         other_dictionary = Features(other.dictionary if isinstance(other, Features) else other, self.model).dictionary
-        return matching.match_features(
-            self.model, self.dictionary, other_dictionary, self.unseen(text, column, tokens)[0]
-        )
+        batches, _ = self.unseen(text, column, tokens)
+        return matching.match_features(self.model, self.dictionary, other_dictionary, batches)

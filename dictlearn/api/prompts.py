@@ -107,12 +107,10 @@ class PromptMethods:
         """
         ids = self._tokenize_nonempty(prompt).ids
         logits = self.model.run_with_cache([ids], logits_at=torch.arange(len(ids))[None] == len(ids) - 1).logits[0]
-        probabilities, tokens = logits.softmax(0)[: self.model.tokens.vocabulary_size].topk(
-            min(count, self.model.tokens.vocabulary_size)
-        )
-        return list(
-            map(NextToken, self.model.tokens.get_token_labels(tokens.tolist()), tokens.tolist(), probabilities.tolist())
-        )
+        tokenizer = self.model.tokens
+        top = logits.softmax(0)[: tokenizer.vocabulary_size].topk(min(count, tokenizer.vocabulary_size))
+        top_ids = top.indices.tolist()
+        return list(map(NextToken, tokenizer.get_token_labels(top_ids), top_ids, top.values.tolist()))
 
     def token_id(self, token: str) -> int:
         """Return the id of one token. Raise UserError if `token` is not exactly one token.

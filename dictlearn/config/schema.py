@@ -266,9 +266,8 @@ MAX_REUSE, MAX_COUNT, MAX_SEED = 1000, 10**15, 2**63 - 1
 
 _POSITIVE_SETTINGS = (
     "model.batch_size data.wrap_widths buffer.tokens buffer.reuse dictionary.features dictionary.target_l0 "
-    "dictionary.nesting "
-    "dictionary.threshold dictionary.bandwidth train.tokens train.batch_size train.learning_rate train.clip "
-    "train.layer_groups train.log_every train.checkpoint_every train.checkpoint_minutes"
+    "dictionary.nesting dictionary.threshold dictionary.bandwidth train.tokens train.batch_size train.learning_rate "
+    "train.clip train.layer_groups train.log_every train.checkpoint_every train.checkpoint_minutes"
 )
 _FRACTION_SETTINGS = "data.wrap_share train.warmup train.decay"
 

@@ -172,15 +172,11 @@ class SparseCoder(DictionaryWeights):
         token, entry_group, feature = acts.indices()
         for group, span in enumerate(self.spec.decoder.spans):
             rows = (entry_group == group).nonzero().squeeze(1)
-            entries, values = (
-                SparsePattern((1, len(acts), len(self.shard.features)), token[rows], feature[rows]),
-                acts.values()[rows],
-            )
+            entries = SparsePattern((1, len(acts), len(self.shard.features)), token[rows], feature[rows])
+            values, diagonal = acts.values()[rows], LayerConnectivity.create_diagonal(1)
             for slot in span if len(rows) else ():
                 weight = self.get_weight_matrix("w_dec", self.spec.get_matrix_index(group, slot))[None]
-                self.kernels.decode(
-                    entries, values, weight, LayerConnectivity.create_diagonal(1), decoded[slot : slot + 1]
-                )
+                self.kernels.decode(entries, values, weight, diagonal, decoded[slot : slot + 1])
 
     def forward(self, x: Tensor, bandwidth: float = DictionaryConfig.bandwidth) -> DictionaryOutput:
         """Encode and decode `x` differentiably, using the sparse kernels.

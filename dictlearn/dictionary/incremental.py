@@ -22,11 +22,9 @@ class _GroupView(Dictionary):
     def __init__(self, parent: Dictionary, group: int, matrices: dict[str, Tensor]) -> None:
         spec, span = parent.spec, parent.spec.decoder.spans[group]
         reads, writes = slice(group, group + len(spec.get_input_sites(group))), slice(span.start, span.stop)
+        view_spec = replace(spec, reads=spec.reads[reads], writes=spec.writes[writes], skip=False)
         with parent.b_enc.device:
-            super().__init__(
-                replace(spec, reads=spec.reads[reads], writes=spec.writes[writes], skip=False),
-                exclude=("w_enc", "b_enc", "threshold", "w_dec", "b_dec"),
-            )
+            super().__init__(view_spec, exclude=("w_enc", "b_enc", "threshold", "w_dec", "b_dec"))
         self.b_enc, self.threshold = parent.b_enc[group : group + 1], parent.threshold[group : group + 1]
         self.input_mean, self.input_scale = parent.input_mean[reads], parent.input_scale[reads]
         self.b_dec, self.output_scale = torch.zeros_like(self.output_mean), parent.output_scale[writes]
@@ -77,7 +75,6 @@ class IncrementalReconstruction:
             self._add_group(self._pending_groups.pop(0))
         if not dictionary.spec.skip:
             return self._totals[slot]
-        normalized = (self.inputs[slot].to(dictionary.b_dec) - dictionary.input_mean[slot]) / dictionary.input_scale[
-            slot
-        ]
+        centred = self.inputs[slot].to(dictionary.b_dec) - dictionary.input_mean[slot]
+        normalized = centred / dictionary.input_scale[slot]
         return self._totals[slot] + normalized @ dictionary.w_skip[slot].float().T * dictionary.output_scale[slot]

@@ -134,20 +134,13 @@ class DictionarySpec:
         return span[:1] if self.writes[0].is_stream else span
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            key: [item._asdict() for item in value] if key in _RECORD_TYPES else value
-            for key, value in asdict(self).items()
-        }
+        records = {key: [item._asdict() for item in getattr(self, key)] for key in _RECORD_TYPES}
+        return asdict(self) | records
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> DictionarySpec:
         activation = "topk" if saved["top_k"] else "jumprelu"
-        saved = {
-            "activation": activation,
-            "corpora": [],
-            "centred": False,
-            "nesting": [],
-        } | saved  # absent in earlier formats
+        saved = {"activation": activation, "corpora": [], "centred": False, "nesting": []} | saved  # for older formats
         values: dict[str, Any] = {spec_field.name: saved[spec_field.name] for spec_field in fields(cls)}
         values["nesting"] = tuple(values["nesting"])
         for key, item_type in _RECORD_TYPES.items():

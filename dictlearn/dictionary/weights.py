@@ -82,9 +82,8 @@ class DictionaryWeights(nn.Module):
             of the group's input sites to pre-activations.
         """
         sites = slice(group, group + len(self.spec.get_input_sites(group)))
-        weight = self.get_weight_matrix("w_enc", group, features) / self.input_scale[sites].float().repeat_interleave(
-            self.spec.d_in
-        )
+        scale = self.input_scale[sites].float().repeat_interleave(self.spec.d_in)
+        weight = self.get_weight_matrix("w_enc", group, features) / scale
         bias = self.b_enc.detach()[group, slice(None) if features is None else list(features)].float()
         return weight, bias - weight @ self.input_mean[sites].float().flatten()
 
@@ -99,10 +98,8 @@ class DictionaryWeights(nn.Module):
         Returns:
             [features, d_model], in raw units.
         """
-        return (
-            self.get_weight_matrix("w_dec", self.spec.get_matrix_index(group, slot), features)
-            * self.output_scale[slot].float()
-        )
+        matrix_index = self.spec.get_matrix_index(group, slot)
+        return self.get_weight_matrix("w_dec", matrix_index, features) * self.output_scale[slot].float()
 
     def directions(self, group: int, features: Tensor | Sequence[int] | slice = slice(None)) -> Tensor:
         """Return the vectors that one unit of each feature's activation adds to every output site.
@@ -159,9 +156,6 @@ class DictionaryWeights(nn.Module):
 
     def fold_normalization(self) -> None:
         """Fold the means and scales into the weights in place, so that the weights act on raw activations."""
-        self.set_normalization(
-            torch.zeros_like(self.input_mean),
-            torch.ones_like(self.input_scale),
-            torch.zeros_like(self.output_mean),
-            torch.ones_like(self.output_scale),
-        )
+        input_statistics = torch.zeros_like(self.input_mean), torch.ones_like(self.input_scale)
+        output_statistics = torch.zeros_like(self.output_mean), torch.ones_like(self.output_scale)
+        self.set_normalization(*input_statistics, *output_statistics)

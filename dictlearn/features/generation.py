@@ -65,9 +65,8 @@ def generate_texts(
             return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
         arguments["stopping_criteria"] = [*(options.get("stopping_criteria") or ()), update_progress]
-        output = model.module.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **arguments
-        )
+        mask = torch.ones_like(ids)
+        output = model.module.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens, **arguments)
     rows = getattr(output, "sequences", output)[:, len(prompt_ids) :].tolist()
     if len(rows) > 1:
         eos = options.get("eos_token_id", model.module.generation_config.eos_token_id)

@@ -49,18 +49,14 @@ def compute_feature_gradients(
     spec, (sequence,) = dictionary.spec, activations.sequences
     slots = sorted({slot for group in range(spec.group_count) for slot in spec.get_intervention_slots(group)})
     position_mask = torch.arange(position + 1)[None] == position
-    by_site = model.compute_gradients(
-        [sequence.ids[: position + 1]],
-        [spec.writes[slot] for slot in slots],
-        position_mask,
-        lambda logits: objective(logits[0]),
-    )[0].to(dictionary.b_enc.device)
+    ids, sites = sequence.ids[: position + 1], [spec.writes[slot] for slot in slots]
+    by_site = model.compute_gradients([ids], sites, position_mask, lambda logits: objective(logits[0]))[0]
+    by_site = by_site.to(dictionary.b_enc.device)
     values = torch.zeros(len(sequence.ids), spec.group_count, spec.features)
     for group in range(spec.group_count):
         for slot in spec.get_intervention_slots(group):
             upstream = by_site[:, slots.index(slot)] * dictionary.output_scale[slot]
-            values[: position + 1, group] += linear(
-                upstream, dictionary.get_weight_matrix("w_dec", spec.get_matrix_index(group, slot))
-            ).cpu()
+            matrix_index = spec.get_matrix_index(group, slot)
+            values[: position + 1, group] += linear(upstream, dictionary.get_weight_matrix("w_dec", matrix_index)).cpu()
     values[torch.from_numpy(activations.masked)] = 0
     return Gradients(values, activations)

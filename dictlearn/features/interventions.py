@@ -140,11 +140,10 @@ class InterventionContext(AbstractContextManager[None]):
                 layers.append(_LayerEdits(dictionary, group, block_edits))
         write_sites = {site for layer in layers for site in layer.directions}
         read_sites = {site for layer in layers for site in layer.reads}
+        sites = [site for site in spec.sites if site in write_sites | read_sites]
         self.model = model
         self.template = Intervention(
-            changes={
-                site: partial(_compute_delta, layers, site) for site in spec.sites if site in write_sites | read_sites
-            },
+            changes={site: partial(_compute_delta, layers, site) for site in sites},
             read_only_sites=read_sites - write_sites,
             mask_layers={site.layer for site in spec.sites if not site.model},
             positions=None if at is None else _parse_positions(model, at),

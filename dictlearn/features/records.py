@@ -58,9 +58,8 @@ class Records:
     sequences: Sequence[TokenizedSequence]  # The source text of the examples.
 
     def __repr__(self) -> str:
-        return (
-            f"Records({len(self.activation_counts):,} features, from {self.about.tokens:,} tokens of {self.about.text})"
-        )
+        feature_count = len(self.activation_counts)
+        return f"Records({feature_count:,} features, from {self.about.tokens:,} tokens of {self.about.text})"
 
     @cached_property
     def activation_counts(self) -> np.ndarray:
@@ -73,9 +72,8 @@ class Records:
 
     def get_examples(self, kind: str, column: int) -> list[Example]:
         """Return a feature's unique examples, in descending order of activation. `kind` is "top" or "sampled"."""
-        indices, positions, windows = (
-            self.arrays[f"{kind}.{part}"][column] for part in ("sequence", "position", "values")
-        )
+        keys = f"{kind}.sequence", f"{kind}.position", f"{kind}.values"
+        indices, positions, windows = (self.arrays[key][column] for key in keys)
         examples = []
         for index, position, window in zip(indices.tolist(), positions.tolist(), windows):
             if index < 0:
@@ -83,26 +81,18 @@ class Records:
             sequence = self.sequences[index]
             start, stop = max(0, position - TOKENS_BEFORE), min(len(sequence.ids), position + TOKENS_AFTER + 1)
             pieces = self._pieces[index]
-            examples.append(
-                Example(
-                    activation=float(window[TOKENS_BEFORE]),
-                    token=pieces[position] or self.vocabulary.get_token_labels([sequence.ids[position]])[0],
-                    position=position,
-                    pieces=pieces[start:stop],
-                    activations=window[start - position + TOKENS_BEFORE : stop - position + TOKENS_BEFORE].tolist(),
-                    source=sequence.text,
-                    ids=sequence.ids,
-                )
-            )
+            token = pieces[position] or self.vocabulary.get_token_labels([sequence.ids[position]])[0]
+            values = window[start - position + TOKENS_BEFORE : stop - position + TOKENS_BEFORE].tolist()
+            peak = float(window[TOKENS_BEFORE])
+            examples.append(Example(peak, token, position, pieces[start:stop], values, sequence.text, sequence.ids))
         unique = {(example.text, example.token): example for example in sorted(examples)}
         return sorted(unique.values(), key=lambda example: -example.activation)
 
     def get_logit_effects(self, kind: str, column: int) -> list[LogitEffect]:
         """Return a feature's largest direct effects on the logits. `kind` is "promotes" or "suppresses"."""
         ids = [token for token in self.arrays[f"{kind}.indices"][column].tolist() if token >= 0]
-        return list(
-            map(LogitEffect, self.vocabulary.get_token_labels(ids), ids, self.arrays[f"{kind}.values"][column].tolist())
-        )
+        effects = self.arrays[f"{kind}.values"][column].tolist()
+        return list(map(LogitEffect, self.vocabulary.get_token_labels(ids), ids, effects))
 
     def get_top_tokens(self, column: int) -> list[str]:
         """Return the unique tokens on which a feature is active in its top examples."""
@@ -132,16 +122,13 @@ class Records:
         from pandas import DataFrame
 
         columns = range(len(self.activation_counts))
-        table = DataFrame(
-            [Feature.from_flat_index(self.spec, column) for column in columns], columns=["layer", "feature"]
-        )
-        return table.assign(
+        features = [Feature.from_flat_index(self.spec, column) for column in columns]
+        top_effects = (self.get_logit_effects("promotes", column)[:3] for column in columns)
+        return DataFrame(features, columns=["layer", "feature"]).assign(
             rate=self.activation_counts / max(1, self.about.tokens),
             peak=self.arrays["top.values"][..., TOKENS_BEFORE].max(1),
             fires_on=[self.get_top_tokens(column) for column in columns],
-            promotes=[
-                [effect.token for effect in self.get_logit_effects("promotes", column)[:3]] for column in columns
-            ],
+            promotes=[[effect.token for effect in effects] for effects in top_effects],
         )
 
     def save(self, path: str | Path) -> None:
@@ -160,10 +147,8 @@ class Records:
             "sequences.text": np.frombuffer(bytearray(b"".join(texts)), np.uint8),
             "sequences.bytes": np.array([len(text) for text in texts], np.int32),
         }
-        metadata = {
-            "records_version": str(FORMAT_VERSION),
-            **{key: str(value) for key, value in self.about._asdict().items()},
-        }
+        fields = {"records_version": FORMAT_VERSION, **self.about._asdict()}
+        metadata = {key: str(value) for key, value in fields.items()}
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         with lock_file(path):
             write_tensors(get_temporary_path(path), tensors, metadata)
@@ -175,10 +160,8 @@ def _read_metadata(path: Path) -> RecordsMetadata:
         metadata = file.metadata() or {}
     if "records_version" not in metadata:
         raise UserError(f"{path} has no records_version in its metadata; expected a records file")
-    if int(metadata["records_version"]) > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {metadata['records_version']} > {FORMAT_VERSION}; upgrade dictlearn"
-        )
+    if int(version := metadata["records_version"]) > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version} > {FORMAT_VERSION}; upgrade dictlearn")
     return RecordsMetadata(metadata["dictionary"], metadata["text"], int(metadata["tokens"]))
 
 
@@ -240,14 +223,10 @@ def collect_records(
     collector.prune_sequences()
 
     indices = np.array(sorted(collector.sequences), np.int32)
-    promoted, suppressed = weights.compute_logit_effects(
-        model, dictionary, collector.histogram.sum(1) > 0, LOGIT_EFFECTS
-    )
-    ranked = {
-        "promotes": promoted,
-        "suppresses": suppressed,
-        "neighbours": weights.find_neighbours(dictionary, NEIGHBOURS),
-    }
+    is_active = collector.histogram.sum(1) > 0
+    promoted, suppressed = weights.compute_logit_effects(model, dictionary, is_active, LOGIT_EFFECTS)
+    neighbours = weights.find_neighbours(dictionary, NEIGHBOURS)
+    ranked = {"promotes": promoted, "suppresses": suppressed, "neighbours": neighbours}
     arrays = {
         "histogram": collector.histogram,
         "decoder_norms": dictionary.compute_decoder_norms().flatten(0, 1).numpy(),
@@ -256,9 +235,8 @@ def collect_records(
         **{f"{kind}.{part}": array for kind, pair in ranked.items() for part, array in pair._asdict().items()},
     }
     about = RecordsMetadata(dictionary.compute_fingerprint(), text_name, collector.token_count)
-    return Records(
-        dictionary.spec, model.tokens, about, arrays, [collector.sequences[index] for index in indices.tolist()]
-    )
+    sequences = [collector.sequences[index] for index in indices.tolist()]
+    return Records(dictionary.spec, model.tokens, about, arrays, sequences)
 
 
 def _build_example_arrays(kind: str, examples: TopExamples, indices: np.ndarray) -> dict[str, np.ndarray]:

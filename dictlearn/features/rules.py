@@ -91,10 +91,8 @@ class Clause(NamedTuple):
         if self.about in NUMERIC_PROPERTIES:
             low, high = self.values
             return f"at {self.about} {low} " + ("or more" if high is None else f"to {high}")
-        is_kind = self.about.endswith("a kind")
-        labels = [
-            value if is_kind else json.dumps(value, ensure_ascii=False) for value in self.values[:MAX_LABEL_VALUES]
-        ]
+        values = self.values[:MAX_LABEL_VALUES]
+        labels = values if self.about.endswith("a kind") else [json.dumps(item, ensure_ascii=False) for item in values]
         suffix = f" and {len(self.values) - MAX_LABEL_VALUES} more" * (len(self.values) > MAX_LABEL_VALUES)
         return f"{self.about.removesuffix(' a kind')} {', '.join(labels)}{suffix}"
 

@@ -43,9 +43,8 @@ def _capture_calibration_inputs(
 
 def _create_optimizer(dictionary: Dictionary) -> torch.optim.Optimizer:
     """Return Adam with a learning rate for each tensor, so that the units of the activations do not matter."""
-    encoder_rms, decoder_rms = (
-        float(matrix.detach().square().mean().sqrt()) for matrix in (dictionary.w_enc, dictionary.w_dec)
-    )
+    matrices = dictionary.w_enc, dictionary.w_dec
+    encoder_rms, decoder_rms = (float(matrix.detach().square().mean().sqrt()) for matrix in matrices)
     scales = {
         "w_enc": encoder_rms,
         "b_enc": encoder_rms * dictionary.spec.group_width**0.5,
@@ -92,9 +91,8 @@ def main(arguments: argparse.Namespace) -> None:
     with report_wait("Opening the corpus"):
         corpus, config = open_training_corpus(directory, arguments.text, arguments.column, arguments.tokens)
     with create_output_directory(arguments.out) as staging:
-        collection = open_collection(
-            [directory], arguments.model, LoadOptions(arguments.device, backend=arguments.backend)
-        )
+        options = LoadOptions(arguments.device, backend=arguments.backend)
+        collection = open_collection([directory], arguments.model, options)
         model, dictionary = collection.model, collection.first
         with report_wait("Reading text"):
             text = read_text(model, dictionary.spec, corpus, config)

@@ -40,9 +40,8 @@ def iterate_shuffled_batches(batches: ForwardBatches) -> Iterator[list[MaskedTok
     """Yield the sequences of each batch. `batches` is sorted by length, so they are yielded in a random order."""
     bounds = np.cumsum([0, *(row_count * length for row_count, length in batches.shapes)])
     for index in np.random.default_rng(0).permutation(len(batches.shapes)):
-        ids, positions = (
-            array[bounds[index] : bounds[index + 1]].reshape(batches.shapes[index]) for array in batches[:2]
-        )
+        span = slice(bounds[index], bounds[index + 1])
+        ids, positions = (array[span].reshape(batches.shapes[index]) for array in batches[:2])
         yield [
             MaskedTokenIds(row[is_token].tolist(), is_counted[is_token].tolist())
             for row, is_token, is_counted in zip(ids, ids != PADDING_ID, positions >= 0)

@@ -37,11 +37,8 @@ def _parse_target(features: Features, arguments: argparse.Namespace) -> TargetSp
         return layer, arguments.position, index
     if arguments.versus is not None and arguments.target is None:
         raise UserError(f"--versus {arguments.versus!r} requires --target")
-    tokens = [
-        token.replace("\\n", "\n").replace("\\t", "\t")
-        for token in (arguments.target, arguments.versus)
-        if token is not None
-    ]
+    escaped = [token for token in (arguments.target, arguments.versus) if token is not None]
+    tokens = [token.replace("\\n", "\n").replace("\\t", "\t") for token in escaped]
     return tokens if tokens[1:] else next(iter(tokens), None)
 
 
@@ -54,9 +51,8 @@ def _write_files(
 ) -> None:
     graph_json = serialize_graph(graph, pruned, features.labels, features.families)
     if ablation:
-        graph_json["metadata"]["check"] = {
-            key: value for key, value in to_json_value(ablation).items() if not isinstance(value, list)
-        }
+        fields = to_json_value(ablation)
+        graph_json["metadata"]["check"] = {key: value for key, value in fields.items() if not isinstance(value, list)}
     write_page(directory / "index.html", features, graph, pruned, graph_json, ablation)
     write_json(directory / "graph.json", graph_json)
     # circuit-tracer's viewer uses the listed slug as the file's name.

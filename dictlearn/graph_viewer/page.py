@@ -29,21 +29,16 @@ def _serialize_record(features: Features, feature: Any) -> dict[str, Any]:
 def _serialize_node(features: Features, graph: Graph, node_index: int) -> dict[str, Any]:
     """Return what graph.json lacks: a name, a share of influence, and the terms that sum to a target's value."""
     node = graph.nodes[node_index]
-    fields: dict[str, Any] = {
-        "name": node.feature and str(node.feature),
-        "share": graph.influence[node_index] / graph.weights.sum(),
-    }
+    share = graph.influence[node_index] / graph.weights.sum()
+    fields: dict[str, Any] = {"name": node.feature and str(node.feature), "share": share}
     if node.kind == "output":
         label, token, probability = graph.outputs[node.index]
         # A difference of two logits carries its first token's probability, which is not the output's own.
         is_one_token = token is not None and features.model.tokens.get_token_labels([token]) == [label]
         fields |= {"name": label, "probability": probability if is_one_token else None}
     if node_index < len(graph.edges):
-        fields["terms"] = {
-            "edges": graph.edges[node_index].sum(),
-            "unexpanded": graph.unexpanded[node_index],
-            "bias": graph.biases[node_index],
-        }
+        edge_sum, unexpanded = graph.edges[node_index].sum(), graph.unexpanded[node_index]
+        fields["terms"] = {"edges": edge_sum, "unexpanded": unexpanded, "bias": graph.biases[node_index]}
     return fields
 
 
@@ -101,17 +96,13 @@ def write_page(
     page.add_terms("edge", "influence", "error node", "replacement score", "completeness score", "head loading")
     if check:
         with page.add_collapsible(format_check_summary(check)):
-            dots = {"name": "edges", "x": check.predicted, "y": check.measured}
-            page.add_line_chart(
-                "Each edge against its ablation", "predicted change", "measured change", [dots], dots=True
-            )
+            series = [{"name": "edges", "x": check.predicted, "y": check.measured}]
+            axis_labels = "predicted change", "measured change"
+            page.add_line_chart("Each edge against its ablation", *axis_labels, series, dots=True)
+    node_features = filter(None, {node.feature for node in nodes})
     details = {
         "nodes": [_serialize_node(features, graph, node_index) for node_index in pruned.nodes.tolist()],
-        "records": {
-            str(feature): _serialize_record(features, feature)
-            for feature in {node.feature for node in nodes}
-            if feature
-        },
+        "records": {str(feature): _serialize_record(features, feature) for feature in node_features},
         "loadings": _find_top_loadings(graph, pruned),
     }
     page.write(path, _build_script(graph_json, details), charts=bool(check))

@@ -146,6 +146,5 @@ class Page:
         template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
         plotly_path = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
         plotly = plotly_path.read_text(encoding="utf-8") if charts else ""
-        write_text(
-            path, template.render(title=self.title, blocks=to_script_json(self.elements), script=script, plotly=plotly)
-        )
+        blocks = to_script_json(self.elements)
+        write_text(path, template.render(title=self.title, blocks=blocks, script=script, plotly=plotly))

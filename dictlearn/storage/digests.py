@@ -59,9 +59,7 @@ def compute_matrix_digest(name: str, index: int, matrix: Tensor, first_row: int 
 
 def compute_tensors_digest(tensors: Mapping[str, Tensor], first_row: int = 0) -> int:
     """Return the sum of `compute_matrix_digest` over `tensors`, which are each [matrices, rows, width]."""
-    matrices = [
-        (name, index, matrix) for name, tensor in tensors.items() for index, matrix in enumerate(tensor.detach())
-    ]
+    matrices = [(name, *pair) for name, tensor in tensors.items() for pair in enumerate(tensor.detach())]
     progress = ProgressBar("Hashing weights", matrices, unit="matrix")
     digests = [compute_matrix_digest(name, index, matrix, first_row) for name, index, matrix in progress]
     return sum(digests) % DIGEST_MODULUS

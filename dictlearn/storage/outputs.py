@@ -118,12 +118,8 @@ def create_output_directory(path: str | Path, is_resumable: bool = False) -> Abs
     directory = Path(path).expanduser().resolve()
 
     def require_empty() -> None:
-        if {entry.name for entry in directory.iterdir()} - {
-            LOCK_NAME,
-            LOCK_NAME + LEASE_SUFFIX,
-            STAGING_NAME,
-            "lost+found",
-        }:
+        ignored_names = {LOCK_NAME, LOCK_NAME + LEASE_SUFFIX, STAGING_NAME, "lost+found"}
+        if any(entry.name not in ignored_names for entry in directory.iterdir()):
             raise UserError(f"{directory} already exists; choose a new or empty directory")
 
     return _stage_output(directory, require_empty, is_resumable)
@@ -131,9 +127,8 @@ def create_output_directory(path: str | Path, is_resumable: bool = False) -> Abs
 
 def resolve_results_directory(output_path: str | None, parent: str, name: str) -> Path:
     """Return `output_path` if it is set; else `parent`/`name` if `parent` is a local directory; else `name`."""
-    return (
-        Path(output_path).expanduser() if output_path else Path(parent, name) if Path(parent).is_dir() else Path(name)
-    )
+    default_path = Path(parent, name) if Path(parent).is_dir() else Path(name)
+    return Path(output_path).expanduser() if output_path else default_path
 
 
 def replace_results(

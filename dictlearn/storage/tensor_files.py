@@ -44,11 +44,6 @@ def _sum_words(tensor: Tensor) -> int:
     return int(_view_bytes(tensor).view(f"u{min(4, tensor.element_size())}").sum(dtype=np.uint64))
 
 
-def _compute_checksums(tensor: Tensor) -> list[int]:
-    """Return the sum of the tensor's words, one per matrix if it is 3-D. Summing is no slower than reading."""
-    return [_sum_words(part) for part in (tensor if tensor.ndim == 3 else [tensor])]
-
-
 class TensorFileWriter:
     """Writes the tensors of `layouts`, (shape, dtype) by name, in any order and in parts. Unwritten parts are 0."""
 
@@ -59,9 +54,8 @@ class TensorFileWriter:
         self.checksums = {name: [0] * (shape[0] if len(shape) == 3 else 1) for name, (shape, _) in layouts.items()}
         self.entries: dict[str, Any] = {}
         dtype_names, end = {dtype: name for name, dtype in DTYPES.items()}, 0
-        for name, (shape, dtype) in sorted(
-            layouts.items(), key=lambda item: (-item[1][1].itemsize, item[0])
-        ):  # descending item size preserves alignment
+        # Descending item size preserves alignment.
+        for name, (shape, dtype) in sorted(layouts.items(), key=lambda item: (-item[1][1].itemsize, item[0])):
             start, end = end, end + dtype.itemsize * math.prod(shape)
             self.entries[name] = {"dtype": dtype_names[dtype], "shape": list(shape), "data_offsets": [start, end]}
         checksum_chars = MAX_CHECKSUM_CHARS * sum(map(len, self.checksums.values()))
@@ -137,7 +131,8 @@ def verify_tensor(name: str, tensor: Tensor, metadata: Mapping[str, str], index:
             raise ValueError(f"{name} contains NaN or infinity")
         return
     expected = json.loads(saved)
-    if _compute_checksums(tensor) != (expected if index is None else expected[index : index + 1]):
+    checksums = [_sum_words(part) for part in (tensor if tensor.ndim == 3 else [tensor])]  # No slower than reading.
+    if checksums != (expected if index is None else expected[index : index + 1]):
         raise ValueError(f"{name} does not match its checksum")
 
 
