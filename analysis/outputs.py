@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dictlearn import Features, LanguageModel
+from dictlearn.tables import escape_controls, format_table
 from dictlearn.toolkit import (
     DictionaryGroup,
     Endpoint,
@@ -24,8 +25,8 @@ from .data.splits import split_passages
 from .families import concept_report
 from .families import report as family_report
 from .families.concepts import Rater, run_sensitivity
+from .families.overview import build_overview_tables
 from .families.serialization import serialize_study, split_by_family
-from .families.verdicts import format_headline, format_overview
 from .geometry import report as geometry_report
 from .heads import report as head_report
 from .line_breaking import discovery_report
@@ -61,7 +62,7 @@ def _open_features(arguments: Namespace, collection: DictionaryGroup, name: str)
 def _run_families(arguments: Namespace) -> AnalysisOutput:
     options = _select_options(arguments, "families", "only", "code", "other_genre", "causal_tokens", "model")
     study = find_families(arguments.source, **options, **LoadOptions.from_arguments(arguments)._asdict())
-    lines = [format_overview(study), *(format_headline(study, findings) for findings in study.findings.values())]
+    lines = [format_table(rows) + "\n" for rows in build_overview_tables(study)]
     results = serialize_study(study)
     return AnalysisOutput(results, family_report.build_report(study), lines, split_by_family(results))
 
@@ -131,4 +132,4 @@ def write_analysis(command: str, arguments: Namespace) -> None:
         for file_name, contents in {f"{name}.json": output.results, **output.other_files}.items():
             write_json(staging / file_name, to_json_value(contents))
         output.page.write(staging / "report.html")
-    print(*output.lines, directory / "report.html", sep="\n")
+    print(*map(escape_controls, output.lines), directory / "report.html", sep="\n")

@@ -1,7 +1,7 @@
 """What a task of your own is written with."""
 
 from .data.behaviours import Behaviour, Labels, Metric, Predictions
-from .data.tasks import Scope, Task, Tokens, since, where
+from .data.tasks import Scope, Shift, Task, Tokens, since, where
 from .line_breaking.tables import TABLES
 from .line_breaking.task import WRAPPED
 
@@ -13,6 +13,7 @@ __all__ = [
     "Metric",
     "Predictions",
     "Scope",
+    "Shift",
     "Task",
     "Tokens",
     "since",

@@ -6,10 +6,10 @@ data:
   source: runs/text/training.jsonl
   wrap_share: 1.0
 buffer:
-  reuse: 3
+  reuse: 4
 dictionary:
   features: [256, 1024]
   target_l0: 60
 train:
-  tokens: 1.1M
+  tokens: 900k
   eval_tokens: 8k

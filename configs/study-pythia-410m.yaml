@@ -1,17 +1,16 @@
-# Transcoders of late MLPs of pythia-410m, in search of break predictors. The text is as in study-pythia-160m.yaml.
+# A crosscoder of pythia-410m's late blocks, in search of break predictors. docs/results.md has the commands.
 model:
   name: EleutherAI/pythia-410m
   layers: [16, 19, 21, 23]
 data:
-  source: runs/text/training.jsonl
+  source: runs/text/first-half.jsonl
   wrap_share: 1.0
-  wrap_widths: [20, 25, 30, 35, 40, 50, 60, 70, 80, 100, 120] # narrow lines put more tokens near line ends
+  wrap_widths: [20, 25, 30, 35, 40, 45, 50, 55, 60] # narrow lines put more tokens near line ends
 buffer:
-  reuse: 4
+  reuse: 5
 dictionary:
-  kind: transcoder
   features: 1024
-  target_l0: 100
+  target_l0: 60
 train:
-  tokens: 1M
-  eval_tokens: 4k
+  tokens: 600k
+  eval_tokens: 2k

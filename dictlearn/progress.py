@@ -8,6 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .tables import escape_controls
+
 DELAY_SECONDS = 3.0  # An operation that ends sooner prints nothing.
 TERMINAL_INTERVAL_SECONDS = 1.0
 LOG_INTERVAL_SECONDS = 5.0
@@ -34,7 +36,7 @@ class ProgressBar(tqdm):
             options["disable"] = True
         interval = TERMINAL_INTERVAL_SECONDS if self._is_terminal else LOG_INTERVAL_SECONDS
         defaults = {"leave": False, "smoothing": 0, "miniters": 1, "mininterval": 0}
-        super().__init__(iterable, description, delay=DELAY_SECONDS, **defaults | options)
+        super().__init__(iterable, escape_controls(description), delay=DELAY_SECONDS, **defaults | options)
         if not self.disable:
             threading.Thread(target=self._draw_periodically, args=(interval,), daemon=True).start()
 

@@ -2,6 +2,7 @@
 
 training.jsonl has the State of the Union addresses of the training split, both unchanged and with repeated sentences.
 held-out.jsonl has the held-out addresses, with repeated sentences only.
+first-half.jsonl and second-half.jsonl have alternate addresses, with repeated sentences only, to test on many of them.
 """
 
 import argparse
@@ -30,6 +31,8 @@ def main() -> None:
             text for speech in speeches if not is_held_out(speech) for text in (speech, repeat_sentences(speech))
         ],
         "held-out": [repeat_sentences(speech) for speech in speeches if is_held_out(speech)],
+        "first-half": [*map(repeat_sentences, speeches[::2])],
+        "second-half": [*map(repeat_sentences, speeches[1::2])],
     }
     with create_output_directory(parser.parse_args().out) as directory:
         for name, texts in files.items():

@@ -50,6 +50,29 @@ def test_line_chart_fits_band_and_supports_isolate_zoom_export(tmp_path, open_pa
     assert list(csv.reader(downloads["CSV"].decode().splitlines()))[1] == [f"'{INJECTION_TEXT}", "1", "1", "5", ""]
 
 
+def test_many_bands_appear_only_for_isolated_curve(tmp_path, open_page):
+    series = [{"name": f"s{index}", "x": [0, 1], "y": [0, index], "error": [1, 1]} for index in range(6)]
+    page = open_page(write_page(tmp_path, lambda page: page.add_line_chart("Curves", "x", "y", series)))
+    plot = wait_for_plot(page, "Curves")
+    assert plot.evaluate("plot => plot.data.filter(trace => trace.fill).map(trace => trace.opacity)") == [0] * 6
+    plot.locator(".legendtoggle").first.dblclick()
+    page.wait_for_function("document.querySelector('.plot').data[0].opacity === 1", timeout=5000)
+
+
+def test_printing_draws_charts_that_were_never_in_view(tmp_path, open_page):
+    def add_charts(page):
+        for index in range(12):
+            page.add_line_chart(f"Chart {index}", "x", "y", [{"name": "a", "x": [0, 1], "y": [0, index]}])
+
+    page = open_page(write_page(tmp_path, add_charts))
+    wait_for_plot(page, "Chart 0")
+    count_curves = "document.querySelectorAll('.js-line').length"
+    assert page.evaluate(count_curves) < 12
+    page.evaluate(f"addEventListener('afterprint', () => {{ window.printedCount = {count_curves}; }})")
+    page.pdf()
+    assert page.evaluate("printedCount") == 12
+
+
 def test_numbers_are_rounded_once(tmp_path, open_page):
     expected = {0.20554: "0.206", 0.205496: "0.205", 0.12349: "0.123", -0.0: "0", 1234.56: "1,235", -4e-4: "-0.0004"}
 

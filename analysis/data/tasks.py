@@ -14,7 +14,7 @@ import numpy as np
 from dictlearn import UserError
 from dictlearn.toolkit import DictionaryGroup
 
-from .behaviours import Behaviour, Labels, Predictions
+from .behaviours import Behaviour, Labels, Predictions, TokenSelector
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,22 @@ class Scope(NamedTuple):
     description: str = "where that variable is defined"
 
 
+class Shift(NamedTuple):
+    """The prediction that adding 1 to a variable affects the behaviour as adding `rate` to the label `reference` does.
+
+    Patches lower and raise the variable by `step`, and are scored where `reference` is in [low, high].
+    """
+
+    reference: str
+    rate: float
+    step: float
+    low: float
+    high: float
+    select: TokenSelector | None = None  # The only tokens that are patched and scored. None selects all.
+    subject: str = "the behaviour"  # What a report says has moved.
+    unit: str = "units"  # Of `reference`.
+
+
 @dataclass(frozen=True)
 class Task:
     """A function that formats passages, a function that labels the resulting tokens, and a behaviour."""
@@ -68,6 +84,7 @@ class Task:
     reads_code: bool = False  # Whether the passages are source code instead of prose.
     behaviour: Behaviour | None = None  # What interventions are scored by.
     scopes: Mapping[str, Scope] = field(default_factory=dict, compare=False)  # By label: where it applies in any text.
+    shifts: Mapping[str, Shift] = field(default_factory=dict, compare=False)  # By label: what patching it predicts.
 
     # A subclass may set these, and override the three methods after `get_behaviour`.
     concepts: ClassVar[Mapping[str, tuple[str, float, float]]] = {}  # For covering sets: a label and its range.

@@ -1,4 +1,4 @@
-"""Causal evidence for a family from forward passes of the model: gradients, ablation and steering."""
+"""Causal evidence for a family from forward passes of the model: patching, ablation and steering."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -13,25 +13,29 @@ from dictlearn.stats.intervals import Estimate
 from ..data.chunks import FeatureChunk
 from ..data.labelling import concatenate_labels
 from ..stats.effects import InterventionEffect, InterventionEvaluator
+from ..stats.patching import PatchEvidence, PatchTest
 from .definitions import Family
 from .membership import Candidate
+from .patchers import FeatureMeans, create_feature_patcher
 
-INTERVENTION_PASS_COUNT = 3 + CONTROL_COUNT  # forward passes over the intervention text, per family and dictionary
+INTERVENTION_PASS_COUNT = 4 + 2 * CONTROL_COUNT  # forward passes over the intervention text, for each family
 
 
 class CausalEvidence(NamedTuple):
-    """The effects of ablating and steering a family's members."""
+    """The effects of patching and ablating a family's members."""
 
-    ablated: InterventionEffect  # all members ablated
-    control: InterventionEffect | None  # the worst of the sets of matched non-members; None if there is no such set
-    control_frequency: float  # their activation count, as a fraction of the members'
-    strongest: str  # the member with the largest effect, as layer/feature
-    strongest_ablated: InterventionEffect
-    strongest_steered: InterventionEffect  # with its peak activation added
-    # Whether `ablated` degrades the metric more than `control`, beyond both intervals. None without a control.
+    # The verdict of `patched`. Without it, whether `ablated` degrades `metric` more than `control`, beyond both
+    # intervals. None if there is no set of matched non-members.
     confirmed: bool | None
-    metric: str  # the name of that metric
+    patched: PatchEvidence | None  # None if the variable predicts no change, or the family has `supports`
+    ablated: InterventionEffect  # all members ablated
+    control: InterventionEffect | None  # the worst of the ablated controls, which run only without `patched`
+    control_frequency: float  # the controls' mean activation count, as a fraction of the members'
+    metric: str
     baseline: dict[str, Estimate]  # the unmodified model's value of each metric
+    strongest: str  # the member with the largest effect, as layer/feature
+    strongest_ablated: InterventionEffect | None = None  # this and the next are measured only with `causal_tokens`
+    strongest_steered: InterventionEffect | None = None  # with its peak activation added
 
 
 def count_activations(chunks: Iterable[FeatureChunk], label: str, column_count: int) -> np.ndarray:
@@ -60,49 +64,65 @@ def sample_frequency_matched_controls(
     return sample_control_groups(candidates)
 
 
+def patch_family(
+    test: PatchTest,
+    family: Family,
+    columns: FeatureColumns,
+    groups: Sequence[list[int]],
+    chunks: Iterable[FeatureChunk],
+) -> PatchEvidence:
+    """Run `test` on the first of `groups`, with the others as its controls. The means are measured on `chunks`."""
+    patcher, *controls = (
+        create_feature_patcher(test.model, columns, FeatureMeans.from_chunks(family, group, chunks)) for group in groups
+    )
+    return test.compare_with_controls(patcher, controls)
+
+
 def measure_causal_effects(
     evaluator: InterventionEvaluator,
+    patched: PatchEvidence | None,
     columns: FeatureColumns,
     members: Sequence[Candidate],
+    family: Family,
     controls: Sequence[list[int]],
     counts: np.ndarray,
-    family: Family,
+    edits_strongest: bool,
 ) -> CausalEvidence:
-    """Ablate `members` and `controls`, then ablate and steer the member with the largest effect.
+    """Ablate `members`, and return that evidence together with `patched`.
 
-    `family.edits_labelled_only` restricts the edits, for members that may have another function on other tokens.
-    `counts` has the activation counts, [columns].
+    Args:
+        patched: The result of the patching test. If it is None, `controls` are ablated too, which gives the verdict.
+        counts: The activation counts, [columns].
+        edits_strongest: Whether also to ablate and steer the member with the largest effect.
     """
-    top_member = max(members, key=lambda member: member.effect)
+    top_member, member_columns = max(members, key=lambda member: member.effect), [member.column for member in members]
     strongest = columns.get_feature(top_member.column)
     features = Features(columns.get_dictionary(top_member.column), evaluator.model)
     token_ids = None
-    if family.edits_labelled_only:
+    if family.edits_labelled_only:  # The members may have another function on other tokens.
         labels = concatenate_labels([passage for batch in evaluator.batches for passage in batch])
         token_ids = np.unique(labels["token"][np.isfinite(labels[family.axis.label])]).astype(int).tolist()
 
     def measure_ablation(targets: Iterable[int]) -> InterventionEffect:
         return evaluator.measure_effect(features.ablate(map(columns.get_feature, targets), token_ids))
 
-    member_columns = [member.column for member in members]
     ablated = measure_ablation(member_columns)
     metric = family.supports if family.supports and family.supports in ablated else evaluator.behaviour.loss.name
 
     def get_degradation(effect: InterventionEffect) -> Estimate:
         return -effect[metric] if metric == family.supports else effect[metric]
 
-    control, control_columns = None, []
-    if effects := [*map(measure_ablation, controls)]:
-        worst = find_worst_control(get_degradation(ablated), map(get_degradation, effects))
-        control, control_columns = effects[worst], controls[worst]
-    return CausalEvidence(
-        ablated=ablated,
-        control=control,
-        control_frequency=float(counts[control_columns].sum() / counts[member_columns].sum()),
-        strongest=str(strongest),
+    confirmed, control = patched.confirmed if patched else None, None
+    if not patched and (effects := [*map(measure_ablation, controls)]):
+        control = effects[find_worst_control(get_degradation(ablated), map(get_degradation, effects))]
+        confirmed = get_degradation(ablated).exceeds_control(get_degradation(control))
+    frequency = sum(counts[group].sum() for group in controls) / max(1, len(controls)) / counts[member_columns].sum()
+    evidence = CausalEvidence(
+        confirmed, patched, ablated, control, float(frequency), metric, evaluator.baseline, str(strongest)
+    )
+    if not edits_strongest:
+        return evidence
+    return evidence._replace(
         strongest_ablated=measure_ablation([top_member.column]) if len(members) > 1 else ablated,
         strongest_steered=evaluator.measure_effect(features.steer({strongest: top_member.tuning.height}, token_ids)),
-        confirmed=get_degradation(ablated).exceeds_control(get_degradation(control)) if control else None,
-        metric=metric,
-        baseline=evaluator.baseline,
     )

@@ -65,9 +65,7 @@ class Family:
     unless: tuple[str, ...] = ()  # families whose members are excluded from this one
     by_token: bool = True  # whether to control for token identity; ignored if the token determines the label
     edits_labelled_only: bool = False  # whether interventions edit only the token ids that have the label
-    supports: str | None = (
-        None  # a metric of the task's behaviour that ablation must lower, instead of raising the loss
-    )
+    supports: str | None = None  # a metric of the behaviour that ablation must lower, which replaces the patching test
     power_reference: str | None = None  # if the text suffices for that family, more of it would not help this one
 
     def __post_init__(self) -> None:

@@ -34,6 +34,7 @@ class FamilyResult:
     candidates: list[Candidate]
     members: dict[str, list[int]]  # by dictionary, sorted by peak
     near_misses: dict[str, list[int]]  # by dictionary, the highest-scoring non-members
+    tuned_columns: list[int] = field(default_factory=list)  # see `SearchResult`
     summaries: dict[str, FamilySummary] = field(default_factory=dict)
     splits: dict[str, list[FeatureSplit]] = field(default_factory=dict)  # by key of `Study.series`
     universality: dict[str, float] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from ..data.variables import Axis
 from .findings import FamilyResult, Study
 from .membership import Candidate
 from .tuning import TuningCurve
-from .verdicts import rank_members
+from .verdicts import rank_members, select_best_dictionary
 
 MAX_CARD_CURVES = 8
 
@@ -54,18 +54,29 @@ def _format_bins(axis: Axis) -> list[str]:
     return [*map(axis.format_value, axis.edges)]
 
 
-def build_curves(study: Study, members: Sequence[Candidate], on_transfer: bool = False) -> list[dict[str, Any]]:
+def _assign_colours(findings: FamilyResult) -> dict[int, int]:
+    """Return a palette index for each candidate's column. The features on the family's card come first."""
+    shown = findings.get_members(select_best_dictionary(findings))
+    members = [member for name in reversed(findings.members) for member in rank_members(findings.get_members(name))]
+    ordered = [*select_representatives(shown), *rank_members(shown), *members, *findings.candidates]
+    return {column: index for index, column in enumerate(dict.fromkeys(candidate.column for candidate in ordered))}
+
+
+def build_curves(
+    study: Study, findings: FamilyResult, members: Sequence[Candidate], on_transfer: bool = False
+) -> list[dict[str, Any]]:
     """Return one chart series per member, divided by its peak. It is dashed if the member fails on the other genre.
 
-    `on_transfer` selects the transfer split's curves.
+    A feature has the same colour in all of a family's charts. `on_transfer` selects the transfer split's curves.
     """
+    colours = _assign_colours(findings)
     return [
         _build_curve(
             str(study.columns.get_feature(member.column)),
             member.transfer if on_transfer else member.tuning,
             member.tuning.height,
         )
-        | {"dashed": member.is_transfer_tested and not member.transfers}
+        | {"dashed": member.is_transfer_tested and not member.transfers, "colour": colours[member.column]}
         for member in members
     ]
 
@@ -90,8 +101,7 @@ def select_representatives(members: Sequence[Candidate]) -> list[Candidate]:
     """
     selected: list[Candidate] = []
     for member in rank_members(members):
-        field = member.tuning.in_field
-        if all((field & other.tuning.in_field).sum() < (field | other.tuning.in_field).sum() / 2 for other in selected):
+        if all(member.tuning.compute_field_overlap(other.tuning) < 0.5 for other in selected):
             selected.append(member)
     return sort_for_display(selected[:MAX_CARD_CURVES])
 

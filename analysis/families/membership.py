@@ -99,6 +99,7 @@ class SearchResult(NamedTuple):
 
     candidates: list[Candidate]
     token_count: int  # the number of tokens that have the label in the confirmation split
+    tuned_columns: list[int]  # the features that reach the least effect on the discovery split, members or not
 
 
 class SplitEvidence(NamedTuple):
@@ -263,7 +264,8 @@ def search_family(
         _build_candidate(family, evidence, index, column, float(p_values[column]), q_values[column])
         for index, column in enumerate(columns.tolist())
     ]
-    return SearchResult(candidates, designs[1].token_count)
+    tuned_columns = np.flatnonzero(discovered.effect >= family.least_effect).tolist()
+    return SearchResult(candidates, designs[1].token_count, tuned_columns)
 
 
 def apply_exclusions(families: Sequence[Family], searches: dict[str, SearchResult]) -> None:

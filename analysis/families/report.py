@@ -17,9 +17,18 @@ from .member_report import (
     select_representatives,
     sort_for_display,
 )
-from .verdicts import format_headline, format_overview, format_title, rank_members, select_best_dictionary
+from .overview import build_overview_tables, select_main_names
+from .verdicts import (
+    describe_intervention,
+    explain_no_members,
+    format_causal_verdict,
+    format_headline,
+    format_title,
+    rank_members,
+    select_best_dictionary,
+)
 
-TITLE, CARD_COUNT = "Feature families in", 4
+TITLE = "Feature families in"
 MAX_MEMBERS = 24  # displayed per dictionary, in the order of `rank_members`; families.json lists all members
 
 
@@ -29,10 +38,13 @@ def _add_card(page: Page, study: Study, findings: FamilyResult) -> None:
     plotted = members or [findings.candidates[index] for index in findings.near_misses[name][:1]]
     with page.add_card():
         page.add_heading(f"{format_title(findings)}: {findings.family.about}", 3)
-        verdict = format_headline(study, findings).partition(": ")[2]
-        page.add_text(f"{verdict[0].upper()}{verdict[1:]} Tested on {findings.token_count:,} tokens.")
+        if not members and findings.power:
+            explanation = explain_no_members(findings.power)
+            page.add_text(explanation[0].upper() + explanation[1:])
+        elif members:
+            page.add_text(format_causal_verdict(study, findings))
         title = f"Tuning curves in {name}" if members else f"The nearest candidate in {name}, which fails"
-        add_tuning_chart(page, title, findings, build_curves(study, plotted))
+        add_tuning_chart(page, title, findings, build_curves(study, findings, plotted))
 
 
 def _add_dictionary(page: Page, study: Study, findings: FamilyResult, name: str, is_open: bool) -> None:
@@ -44,9 +56,12 @@ def _add_dictionary(page: Page, study: Study, findings: FamilyResult, name: str,
     ):
         with page.add_row():
             add_tuning_chart(
-                page, f"Members in {name}, on the confirmation documents", findings, build_curves(study, plotted)
+                page,
+                f"Members in {name}, on the confirmation documents",
+                findings,
+                build_curves(study, findings, plotted),
             )
-            transfer_curves = build_curves(study, plotted, on_transfer=True)
+            transfer_curves = build_curves(study, findings, plotted, on_transfer=True)
             add_tuning_chart(page, f"Members in {name}, on another genre", findings, transfer_curves)
         page.add_table([format_member_row(study, member) for member in plotted])
         if (summary := findings.summaries.get(name)) and len(members) > 2:
@@ -93,7 +108,7 @@ def _add_split_tree(page: Page, study: Study, findings: FamilyResult, key: str) 
             for split in [split for split in splits.values() if len(split.children) > 1][:MAX_MEMBERS]:
                 parent = findings.candidates[split.parent]
                 first, *rest = build_curves(
-                    study, [parent, *(findings.candidates[match.child] for match in split.children)]
+                    study, findings, [parent, *(findings.candidates[match.child] for match in split.children)]
                 )
                 name = study.columns.get_dictionary_name(parent.column)
                 caption = f"{first['name']} of {name} and what it splits into: {split.kind}"
@@ -102,10 +117,35 @@ def _add_split_tree(page: Page, study: Study, findings: FamilyResult, key: str) 
                 )
 
 
+def _add_interventions(page: Page, findings: FamilyResult) -> None:
+    family = findings.family
+    page.add_heading("Inside the running model" + ", on labelled tokens only" * family.edits_labelled_only, 3)
+    page.add_table(
+        [
+            {"dictionary": name, "confirmed": causal.confirmed, "test": describe_intervention(family, causal)}
+            for name, causal in findings.causal.items()
+        ]
+    )
+    page.add_table(
+        [
+            {"dictionary": name, **format_effect_row(action, change)}
+            for name, causal in findings.causal.items()
+            for action, change in (
+                ("ablate all members", causal.ablated),
+                ("ablate random features of like frequency", causal.control),
+                (f"ablate {causal.strongest}", causal.strongest_ablated),
+                (f"steer {causal.strongest} to its peak", causal.strongest_steered),
+            )
+            if change
+        ]
+    )
+    page.add_terms("patching", "control", "ablation", "nat")
+
+
 def _add_family_section(page: Page, study: Study, findings: FamilyResult) -> None:
     family = findings.family
     covariates = ["token identity"] * family.by_token + [axis.title for axis in family.given]
-    page.add_heading(format_title(findings))
+    page.add_text(format_headline(study, findings))
     page.add_text(
         f"A member is {family.about}. Its label must explain at least {family.least_effect:.0%} of its variance"
         + f", with {' and '.join(covariates)} held fixed" * bool(covariates)
@@ -113,7 +153,6 @@ def _add_family_section(page: Page, study: Study, findings: FamilyResult) -> Non
         f"Tested on {findings.token_count:,} confirmation tokens."
     )
     with_members = [name for name in reversed(findings.members) if findings.members[name]]
-    page.add_text(format_headline(study, findings))
     page.add_table(
         [
             {
@@ -132,24 +171,11 @@ def _add_family_section(page: Page, study: Study, findings: FamilyResult) -> Non
             for name, summary in findings.summaries.items()
         ]
     )
-    page.add_terms("effect", "rival", "field", "sensitivity", "precision", "stability", "ringing")
+    page.add_terms("effect", "rival", "field", "sensitivity", "precision", "stability", "ringing", "edge shift")
     for name in with_members:
         _add_dictionary(page, study, findings, name, name == with_members[0])
     if findings.causal:
-        page.add_heading("Inside the running model" + ", on labelled tokens only" * family.edits_labelled_only, 3)
-        page.add_table(
-            [
-                {"dictionary": name, **format_effect_row(action, change)}
-                for name, causal in findings.causal.items()
-                for action, change in (
-                    ("ablate all members", causal.ablated),
-                    ("ablate random features of like frequency", causal.control),
-                    (f"ablate {causal.strongest}", causal.strongest_ablated),
-                    (f"steer {causal.strongest} to its peak", causal.strongest_steered),
-                )
-                if change
-            ]
-        )
+        _add_interventions(page, findings)
     for key in (key for key, splits in findings.splits.items() if splits):
         _add_split_tree(page, study, findings, key)
     nearest = [findings.candidates[index] for indices in findings.near_misses.values() for index in indices]
@@ -169,42 +195,37 @@ def _add_family_section(page: Page, study: Study, findings: FamilyResult) -> Non
 
 
 def build_report(study: Study) -> Page:
-    """Build a page with summary cards, a section for each family, the covering sets and the method."""
+    """Build a page with the main families' table and cards. Everything else is in collapsed sections."""
     catalog = study.catalog
-    main_names = [name for name in catalog.main_names if name in study.findings]
     main_tasks = {family.task for family in catalog.families if family.name in catalog.main_names}
     has_built_in = any(family.name in study.findings and family.task in main_tasks for family in catalog.families)
     page = Page(f"{catalog.title if has_built_in else TITLE} {study.model}")
-    page.add_text(format_overview(study))
-    summary_names = main_names or [*study.findings][:CARD_COUNT]
+    main_rows, *other_tables = build_overview_tables(study)
+    page.add_table(main_rows)
     with page.add_row():
-        for name in summary_names:
+        for name in select_main_names(study):
             _add_card(page, study, study.findings[name])
-    page.add_terms("member", "tuning curve", "field", "effect", "edge shift", "ablation", "nat", "±")
+    page.add_terms("member", "tuning curve", "field", "patching", "control", "±")
     page.add_text(
         f"From {sum(study.tokens.values()):,} tokens, mostly of {study.text}. A dashed curve does not hold on another "
-        "genre. Drag on a chart to zoom, and double-click a name in its key to see that curve alone."
+        "genre. Drag on a chart to zoom, and double-click a name in its key to see that curve alone, with its interval."
     )
-    page.add_heading("All families")
-    page.add_bullets(
-        format_headline(study, findings) for name, findings in study.findings.items() if name not in summary_names
-    )
-    page.add_table(
-        [
-            {"members": format_title(findings), **{name: len(indices) for name, indices in findings.members.items()}}
-            for findings in study.findings.values()
-        ]
-    )
+    for rows in other_tables:
+        page.add_heading("Other families")
+        page.add_table(rows)
+    page.add_heading("Details")
     for findings in study.findings.values():
-        _add_family_section(page, study, findings)
+        with page.add_collapsible(format_title(findings), len(study.findings) == 1):
+            _add_family_section(page, study, findings)
     if study.covers:
-        _add_covering_sets(page, study)
-    _add_method(page, study)
+        with page.add_collapsible("Covering sets"):
+            _add_covering_sets(page, study)
+    with page.add_collapsible("Method"):
+        _add_method(page, study)
     return page
 
 
 def _add_covering_sets(page: Page, study: Study) -> None:
-    page.add_heading("Covering sets")
     page.add_text(
         f"Features are added greedily on the discovery documents while the set keeps a precision of {MIN_PRECISION}, "
         "then scored on the confirmation documents. Sensitivity is P(fires | concept) and precision P(concept | "
@@ -229,7 +250,6 @@ def _add_covering_sets(page: Page, study: Study) -> None:
 
 def _add_method(page: Page, study: Study) -> None:
     tasks = dict.fromkeys(findings.family.task for findings in study.findings.values())
-    page.add_heading("Method")
     page.add_bullets(
         [
             f"Text: {study.text}. "
@@ -242,6 +262,8 @@ def _add_method(page: Page, study: Study) -> None:
             "The discovered curve must fit the confirmation documents better than shuffled documents, at a false "
             f"discovery rate of {membership.FALSE_DISCOVERY_RATE} over all of a dictionary's features. Intervals are "
             "95%, over documents.",
+            "A family is confirmed if setting its members to their mean activations at a lower and at a higher value "
+            "moves the behaviour in the predicted direction, by more than the same patch of matched features does.",
             f"A variable is coded as a magnitude if one direction holds {MIN_MAGNITUDE_SHARE:.0%} of the variance of "
             "its mean activations that both sets of documents agree on, monotonically if its values are ordered. The "
             "block is the one with the most such variance.",

@@ -11,7 +11,7 @@ from .tuning import correlate_curves
 
 MIN_COACTIVATION, MIN_COSINE, MIN_CURVE_CORRELATION = 0.3, 0.3, 0.3  # for a child to match a parent
 MIN_SEED_COACTIVATION = 0.7  # for members from two seeds to count as the same feature
-MIN_FIELD_OVERLAP = 0.5  # intersection over union, for two fields to count as the same
+MIN_FIELD_OVERLAP = 0.75  # intersection over union of the label's values, for two fields to count as the same
 MIN_PROFILE_DISTANCE = 0.5  # total variation between two children's activation profiles over another label
 
 
@@ -87,10 +87,7 @@ def classify_split(children: Sequence[Candidate]) -> str:
     if len(children) < 2:
         return "persists" if children else "lost"
     pairs = list(combinations(children, 2))
-    overlaps = [
-        (a.tuning.in_field & b.tuning.in_field).sum() / (a.tuning.in_field | b.tuning.in_field).sum() for a, b in pairs
-    ]
-    if min(overlaps) < MIN_FIELD_OVERLAP:
+    if min(a.tuning.compute_field_overlap(b.tuning) for a, b in pairs) < MIN_FIELD_OVERLAP:
         return "finer fields"
     distances = {
         label: max(np.abs(a.tuning.profiles[label] - b.tuning.profiles[label]).sum() / 2 for a, b in pairs)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +29,14 @@ from ..data.splits import CONTEXT_LENGTH, Passage, Splits
 from ..data.tasks import Task
 from ..stats.bin_means import BinMeans, measure_coding
 from ..stats.effects import InterventionEvaluator
+from ..stats.patching import create_patch_test
 from ..stats.regression import is_determined_by_token
 from ..stats.similarity import compute_cosines
 from .causal import (
     INTERVENTION_PASS_COUNT,
     count_activations,
     measure_causal_effects,
+    patch_family,
     sample_frequency_matched_controls,
 )
 from .covering import find_covering_sets
@@ -48,7 +50,7 @@ from .splitting import FeatureMatcher
 SPLIT_FRACTIONS = 0.4, 0.4, 0.2  # of the tokens, for discovery, confirmation and transfer
 CAUSAL_FRACTION = 0.15  # of the tokens read, spent on interventions by default
 MIN_INTERVENTION_TOKENS = 8 * CONTEXT_LENGTH
-MAX_BUILT_IN_TARGETS = 4  # built-in families that are ablated by default
+MAX_BUILT_IN_TARGETS = 4  # built-in families that are tested by default, if no main one has members
 
 
 def _group_names(names: Iterable[str], pattern: str) -> dict[str, list[str]]:
@@ -136,7 +138,7 @@ def resolve_token_control(family: Family, discovery: Iterable[FeatureChunk]) -> 
 def _build_findings(family: Family, result: SearchResult, columns: FeatureColumns) -> FamilyResult:
     """Sort the candidates by peak, and select each dictionary's members and near misses."""
     candidates = sorted(result.candidates, key=lambda candidate: (candidate.tuning.peak, candidate.column))
-    findings = FamilyResult(family, result.token_count, candidates, members={}, near_misses={})
+    findings = FamilyResult(family, result.token_count, candidates, {}, {}, result.tuned_columns)
     extras = [family.extra_test and candidate.tuning.details[family.extra_test.name].value for candidate in candidates]
     scores = [score_near_miss(family, candidate.effect, extra) for candidate, extra in zip(candidates, extras)]
     for name, span in columns.ranges.items():
@@ -190,33 +192,32 @@ class _ConceptSamples:
             yield chunk.acts, (self.low <= chunk.labels[self.label]) & (chunk.labels[self.label] <= self.high)
 
 
+def _select_default_targets(catalog: FamilyCatalog, families: Sequence[Family]) -> list[str]:
+    """Return the names of the custom and the main `families`. Without a main one, add the first few built-in ones."""
+    tasks = {family.name: family.task for family in catalog.families}
+    built_in = [family.name for family in families if tasks.get(family.name) is family.task]
+    main_names = [name for name in built_in if name in catalog.main_names]
+    custom_names = [family.name for family in families if family.name not in built_in]
+    return custom_names + (main_names or built_in[:MAX_BUILT_IN_TARGETS])
+
+
 def _run_interventions(
     study: Study,
     collection: DictionaryGroup,
     text: TaskInputs,
-    counts: dict[str, np.ndarray],
+    spools: dict[Task, list[ChunkSpool]],
     token_count: int | None,
 ) -> None:
     """Run the interventions and store their results in `study`.
 
     If `token_count` is set, every dictionary is tested on that many tokens. Otherwise only the largest is tested, with
-    a budget of `CAUSAL_FRACTION` of the tokens already read, and on at least `MIN_INTERVENTION_TOKENS`. That trial has
-    every custom family and the first `MAX_BUILT_IN_TARGETS` built-in families that have members.
+    a budget of `CAUSAL_FRACTION` of the tokens already read, and on at least `MIN_INTERVENTION_TOKENS`.
     """
     names = list(collection.dictionaries) if token_count else list(collection.dictionaries)[-1:]
     targets = [(findings, name) for findings in study.findings.values() for name in names if findings.members[name]]
     if not token_count:
-        built_in = {family.name: family.task for family in study.catalog.families}
-        optional = [
-            findings.family.name
-            for findings, _ in targets
-            if built_in.get(findings.family.name) is findings.family.task
-        ]
-        targets = [
-            (findings, name)
-            for findings, name in targets
-            if findings.family.name not in optional[MAX_BUILT_IN_TARGETS:]
-        ]
+        default_names = _select_default_targets(study.catalog, [findings.family for findings, _ in targets])
+        targets = [(findings, name) for findings, name in targets if findings.family.name in default_names]
     if not targets or collection.first.spec.kind == "diff":
         return
     budget = CAUSAL_FRACTION * sum(study.tokens.values()) / (1 + INTERVENTION_PASS_COUNT * len(targets))
@@ -228,17 +229,25 @@ def _run_interventions(
         for candidate in findings.candidates
         if not candidate.failure
     ]
-    for findings, name in ProgressBar("Ablating families", targets, unit="family"):
+    for findings, name in ProgressBar("Patching families", targets, unit="family"):
         family, members = findings.family, findings.get_members(name)
-        controls = sample_frequency_matched_controls(
-            [member.column for member in members], excluded, counts[family.name], study.columns
-        )
+        discovery, confirmation, _ = spools[family.task]
+        member_columns = [member.column for member in members]
+        counts = count_activations(confirmation, family.axis.label, study.columns.size)
+        # A feature that is tuned to the variable but fails another test may carry it too, so it is no control.
+        ineligible = excluded + findings.tuned_columns
+        controls = sample_frequency_matched_controls(member_columns, ineligible, counts, study.columns)
         key = family.task, family.task.behaviour or family.axis.label  # The default behaviour depends on the label.
         if key not in evaluators:
             batches = select_scored_batches(text.iter_intervention_batches(family.task), family.behaviour, budget)
             evaluators[key] = InterventionEvaluator(collection.model, batches, family.behaviour)
+        passages = chain.from_iterable(text.iter_intervention_batches(family.task))
+        test = (
+            None if family.supports else create_patch_test(collection.model, passages, budget, family.axis, family.task)
+        )
+        patched = patch_family(test, family, study.columns, [member_columns, *controls], discovery) if test else None
         findings.causal[name] = measure_causal_effects(
-            evaluators[key], study.columns, members, controls, counts[family.name], family
+            evaluators[key], patched, study.columns, members, family, controls, counts, bool(token_count)
         )
 
 
@@ -325,12 +334,10 @@ def search_families(
             for family in ProgressBar("Searching for members", families, unit="family"):
                 searches[family.name] = search_family(family, spools[family.task], column_ranges, probes[family.task])
             apply_exclusions(families, searches)
-            counts = {}
             for family in ProgressBar("Describing members", families, unit="family"):
                 confirmation = spools[family.task][1]
                 study.findings[family.name] = _build_findings(family, searches[family.name], columns)
                 _describe_members(study.findings[family.name], study, confirmation, means[family.name])
-                counts[family.name] = count_activations(confirmation, family.axis.label, columns.size)
             _measure_power(study, text, spools, token_count)
             concepts = [(task, *concept) for task in spools for concept in task.concepts.items()]
             for task, concept, rule in ProgressBar("Finding covering sets", concepts, unit="concept"):
@@ -339,6 +346,6 @@ def search_families(
                     zip(columns.ranges, find_covering_sets(train_data, test_data, column_ranges))
                 )
 
-    with _time_stage(study, "interventions"):
-        _run_interventions(study, collection, text, counts, causal_tokens)
+        with _time_stage(study, "interventions"):
+            _run_interventions(study, collection, text, spools, causal_tokens)
     return study

@@ -116,6 +116,11 @@ class TuningCurve:
         """The number of label values in the field."""
         return float(self.bin_widths[self.field_bins].sum())
 
+    def compute_field_overlap(self, other: TuningCurve) -> float:
+        """Return the intersection over union of the label values in the two fields."""
+        shared, either = self.in_field & other.in_field, self.in_field | other.in_field
+        return float(self.bin_widths[shared].sum() / self.bin_widths[either].sum())
+
     @property
     def field_name(self) -> str:
         return self.format_run(self.field_bins)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from ..stats.patching import describe_patch_effect
 from .causal import CausalEvidence
-from .definitions import PLANTED_COUNT
+from .definitions import PLANTED_COUNT, Family
 from .findings import FamilyResult, Study
 from .membership import Candidate
 from .power import PowerAnalysis
 
 FOUND, ONE_GENRE, TRANSFER_UNTESTED = "found", "found in one genre only", "found, but untested on another genre"
 NOT_FOUND, UNDERPOWERED = "not found", "too little text to tell"
-CAUSAL_VERDICTS = {True: "Confirmed by ablation", False: "Not confirmed by ablation", None: "No verdict from ablation"}
 LOW_CONTROL_FREQUENCY = 0.5
 
 
@@ -19,12 +19,15 @@ def format_title(findings: FamilyResult) -> str:
 
 
 def select_best_dictionary(findings: FamilyResult) -> str:
-    """Return the name of the dictionary with the most members that transfer, then the most members, then features."""
+    """Return the name of the one dictionary that the family's summaries describe.
+
+    Among those that had the causal test, if any, it has the most members that transfer, then members, then features.
+    """
 
     def count_members(name: str) -> tuple[int, int]:
         return sum(member.transfers for member in findings.get_members(name)), len(findings.members[name])
 
-    return max(reversed(findings.members), key=count_members)
+    return max(reversed(findings.causal or findings.members), key=count_members)
 
 
 def rank_members(members: Sequence[Candidate]) -> list[Candidate]:
@@ -42,16 +45,6 @@ def classify_verdict(findings: FamilyResult) -> str:
     return ONE_GENRE if any(member.is_transfer_tested for member in members) else TRANSFER_UNTESTED
 
 
-def format_overview(study: Study) -> str:
-    """List every family under its verdict."""
-    sentences = []
-    for verdict in FOUND, ONE_GENRE, TRANSFER_UNTESTED, NOT_FOUND, UNDERPOWERED:
-        matching = [findings for findings in study.findings.values() if classify_verdict(findings) == verdict]
-        if names := ", ".join(format_title(findings).lower() for findings in matching):
-            sentences.append(f"{verdict.capitalize()}{', and holding on another genre' * (verdict == FOUND)}: {names}.")
-    return " ".join(sentences)
-
-
 def explain_no_members(power: PowerAnalysis) -> str:
     """Explain an empty family from `power`: either the text is insufficient, or the test had enough power."""
     planted = f"the test finds {power.recovered * PLANTED_COUNT:.0f} of {PLANTED_COUNT} planted members in this text"
@@ -61,29 +54,40 @@ def explain_no_members(power: PowerAnalysis) -> str:
     return f"{NOT_FOUND}, though {planted}." + (f" {power.own_behaviour}" if power.own_behaviour else "")
 
 
-def format_causal_verdict(findings: FamilyResult) -> str:
-    """Summarize the family's ablation results."""
-    if not findings.causal:
-        return "Not tested by ablation (see --causal-tokens)."
-    best_name = select_best_dictionary(findings)
-    name = best_name if best_name in findings.causal else [*findings.causal][-1]
-    causal = findings.causal[name]
-    text = CAUSAL_VERDICTS[causal.confirmed] + f" in {name}" * (name != best_name)
-    if not causal.confirmed and (others := [other for other, result in findings.causal.items() if result.confirmed]):
-        text += f" here, though it is {'confirmed ' * (causal.confirmed is None)}in {' and '.join(others)}"
+def describe_intervention(family: Family, causal: CausalEvidence) -> str:
+    """Return a clause with the result of the test that gives the causal verdict."""
+    if causal.patched:
+        return f"patching {describe_patch_effect(causal.patched, family.task.shifts.get(family.axis.label))}"
     title, baseline = causal.metric.replace("_", " "), causal.baseline[causal.metric].value
-    return (
-        f"{text}: the {title}, {baseline:.3g}, changes by {causal.ablated[causal.metric]} ({_format_control(causal)})."
-    )
+    control = f" (control {causal.control[causal.metric]})" if causal.control else ""
+    return f"ablation changes the {title}, {baseline:.3g}, by {causal.ablated[causal.metric]}{control}"
 
 
-def _format_control(causal: CausalEvidence) -> str:
-    if not causal.control:
-        return "no matched control: a block has fewer non-members than members"
-    text = f"control {causal.control[causal.metric]}"
-    if causal.control_frequency < LOW_CONTROL_FREQUENCY:
-        text += f", from features that fire {causal.control_frequency:.0%} as often"
-    return text
+def find_shared_members(study: Study, findings: FamilyResult, name: str) -> dict[str, list[str]]:
+    """Return the members in dictionary `name` that also belong to another tested family, by that family's title."""
+    members = set(study.members(findings.family.name, name))
+    shared = {
+        format_title(other).lower(): [str(feature) for feature in study.members(family, name) if feature in members]
+        for family, other in study.findings.items()
+        if other is not findings and name in other.causal
+    }
+    return {title: features for title, features in shared.items() if features}
+
+
+def format_causal_verdict(study: Study, findings: FamilyResult) -> str:
+    """Summarize the causal test in the dictionary of `select_best_dictionary`, with what qualifies it."""
+    name = select_best_dictionary(findings)
+    if not (causal := findings.causal.get(name)):
+        return "Not tested in the running model (see --causal-tokens)."
+    verdict = {True: "Confirmed", False: "Not confirmed", None: "No verdict"}[causal.confirmed]
+    sentences = [f"{verdict}: {describe_intervention(findings.family, causal)}."]
+    if causal.confirmed is None:
+        sentences.append("There is no matched control, since a block has fewer untuned features than members.")
+    elif causal.control_frequency < LOW_CONTROL_FREQUENCY:
+        sentences.append(f"The controls fire {causal.control_frequency:.0%} as often as the members.")
+    for title, features in find_shared_members(study, findings, name).items():
+        sentences.append(f"The {title} family shares {', '.join(features)}, so the two tests are not independent.")
+    return " ".join(sentences)
 
 
 def format_transfer(members: Sequence[Candidate]) -> str:
@@ -118,7 +122,7 @@ def format_coverage(findings: FamilyResult, name: str) -> str:
 
 
 def format_headline(study: Study, findings: FamilyResult) -> str:
-    """Summarize a family: its verdict, member count, layers, transfer, coding, coverage and ablation results."""
+    """Summarize a family: its verdict, member count, layers, transfer, coding, coverage and causal test."""
     title, name = format_title(findings), select_best_dictionary(findings)
     members = findings.get_members(name)
     if not findings.token_count:
@@ -127,5 +131,5 @@ def format_headline(study: Study, findings: FamilyResult) -> str:
         return f"{title}: {explain_no_members(findings.power)} {format_coverage(findings, name)}".strip()
     layers = sorted({study.columns.get_feature(member.column).layer for member in members})
     blocks = "block" + "s" * (len(layers) > 1) + " " + ", ".join(map(str, layers))
-    text = f"{title}: {classify_verdict(findings)}. {len(members)} in {name}, at {blocks}; {format_transfer(members)}."
-    return " ".join(filter(None, [text, format_coverage(findings, name), format_causal_verdict(findings)]))
+    text = f"{title}: {len(members)} found in {name}, at {blocks}; {format_transfer(members)}."
+    return " ".join(filter(None, [text, format_coverage(findings, name), format_causal_verdict(study, findings)]))

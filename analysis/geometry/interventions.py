@@ -1,5 +1,6 @@
 """Causal tests of a manifold: subspace ablation, and activation patching along the curve."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,14 @@ from dictlearn.stats.controls import CONTROL_COUNT, find_worst_control
 from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import HookPoint, Intervention
 
-from ..data.activation_store import ActivationStore
+from ..data.activation_store import INTERVENTION_TOKENS, ActivationStore
 from ..data.behaviours import Behaviour, Labels, Predictions
 from ..data.labelling import select_tokens
 from ..data.tasks import where
 from ..data.variables import Axis
 from ..stats.effects import InterventionEffect, InterventionEvaluator, compute_metric, run_prompts
 from ..stats.means import compute_principal_components
+from ..stats.patching import Patcher, PatchEvidence, create_patch_test
 from ..stats.readout import quantize_labels
 
 PROMPT_COUNT, PATCHED_TOKENS = 16, 2
@@ -72,6 +74,48 @@ def ablate_subspace(
         measure_ablation(sample_random_subspace(len(basis), len(centre), seed)) for seed in range(CONTROL_COUNT)
     ]
     return SubspaceAblation(len(basis), effect, controls[find_worst_control(effect.loss, (c.loss for c in controls))])
+
+
+def create_residual_patcher(
+    model: LanguageModel, site: HookPoint, variable: Axis, values: np.ndarray, means: np.ndarray
+) -> Patcher:
+    """Return a patcher that adds μ[target] − μ[true] at `site`, where μ is the row of `means` of the nearest value."""
+    table = torch.as_tensor(means, dtype=torch.float32)
+
+    def get_nearest_means(labels: np.ndarray) -> Tensor:
+        return table[np.abs(values - np.nan_to_num(labels)[..., None]).argmin(-1)]
+
+    def patch_residual(labels: Labels, targets: np.ndarray) -> AbstractContextManager:
+        delta = get_nearest_means(targets) - get_nearest_means(quantize_labels(variable, labels[variable.label]))
+        delta[np.isnan(targets)] = 0
+        return model.apply_intervention(Intervention({site: lambda x: delta.to(x)}, [site.layer]))
+
+    return patch_residual
+
+
+def create_subspace_patchers(
+    model: LanguageModel, site: HookPoint, variable: Axis, values: np.ndarray, means: np.ndarray
+) -> dict[str, Patcher]:
+    """Return patchers of the whole mean, of its principal subspace, and of that rotated into a random subspace."""
+    basis = compute_principal_components(means)[: variable.rank]
+    # A singular vector's sign depends on the order of the values, so it is fixed before the control is built from it.
+    basis *= np.sign(np.take_along_axis(basis, np.abs(basis).argmax(1)[:, None], 1))
+    coordinates = (means - means.mean(0)) @ basis.T
+    tables = {
+        "whole": means,
+        "subspace": coordinates @ basis,
+        "random": coordinates @ sample_random_subspace(*basis.shape),
+    }
+    return {name: create_residual_patcher(model, site, variable, values, table) for name, table in tables.items()}
+
+
+def patch_subspace(
+    model: LanguageModel, site: HookPoint, variable: Axis, split: ActivationStore, values: np.ndarray, means: np.ndarray
+) -> PatchEvidence | None:
+    """Run the families' patching test on the curve's principal subspace. Return None if it has no prediction."""
+    patchers = create_subspace_patchers(model, site, variable, values, means)
+    test = create_patch_test(model, split.documents, INTERVENTION_TOKENS, variable, variable.task)
+    return test.compare_with_controls(patchers["subspace"], [patchers["random"]]) if test else None
 
 
 class PatchingResult(NamedTuple):
@@ -176,40 +220,28 @@ def patch_means(
         split.documents[index].tokens.ids[: last + 1] for index, last in zip(documents, prompts.scored_rows - starts)
     ]
 
-    def get_nearest_means(patched_values: np.ndarray) -> np.ndarray:
-        return means[np.abs(values - patched_values[:, None]).argmin(1)]
+    true_values = np.full((len(ids), max(map(len, ids))), np.nan)  # NaN at the tokens that are not patched.
+    for prompt_values, start, row, scored_row in zip(true_values, starts, *prompts):
+        rows = start + np.flatnonzero(np.isfinite(labels[start : row + 1]))
+        is_local = variable.kind == "ordered" and row == scored_row
+        rows = rows[rows > row - PATCHED_TOKENS if is_local else labels[rows] == labels[row]]
+        prompt_values[rows - start] = labels[rows]
+    offsets = true_values - labels[prompts.rows, None]
 
-    def build_patch(target: float) -> np.ndarray:
-        patch = np.zeros((len(ids), max(map(len, ids)), means.shape[1]))
-        for prompt_patch, start, row, scored_row in zip(patch, starts, *prompts):
-            rows = start + np.flatnonzero(np.isfinite(labels[start : row + 1]))
-            is_local = variable.kind == "ordered" and row == scored_row
-            rows = rows[rows > row - PATCHED_TOKENS if is_local else labels[rows] == labels[row]]
-            shifted = labels[rows] - labels[row] + target
-            prompt_patch[rows - start] = get_nearest_means(shifted) - get_nearest_means(labels[rows])
-        return patch
-
-    def score_patch(patch: np.ndarray) -> np.ndarray:
+    def score_prompts(context: AbstractContextManager) -> np.ndarray:
         """Return the metric with each target's labels, [targets, prompts]."""
-        delta = torch.from_numpy(patch)
-        with model.apply_intervention(Intervention({site: lambda x: delta.to(x)}, [site.layer])):
+        with context:
             logits = run_prompts(model, ids).logits
         return (
             torch.stack([compute_metric(metric, Predictions(logits, donor, model)) for donor in donors]).cpu().numpy()
         )
 
-    basis = compute_principal_components(means)[: variable.rank]
-    # A singular vector's sign depends on the order of the values, so it is fixed before the control is built from it.
-    basis *= np.sign(np.take_along_axis(basis, np.abs(basis).argmax(1)[:, None], 1))
-    projections = {
-        "whole": lambda patch: patch,
-        "subspace": lambda patch: patch @ basis.T @ basis,
-        "random": lambda patch: patch @ basis.T @ sample_random_subspace(*basis.shape),
-    }
-    clean, changes, accuracy = score_patch(0 * build_patch(targets[0])), {}, {}
-    for name, project in projections.items():
+    clean, changes, accuracy = score_prompts(nullcontext()), {}, {}
+    for name, patcher in create_subspace_patchers(model, site, variable, values, means).items():
         progress = ProgressBar(f"Patching {variable.title} ({name})", targets, unit="value")
-        scores = np.array([score_patch(project(build_patch(target))) for target in progress])
+        scores = np.array(
+            [score_prompts(patcher({variable.label: true_values}, offsets + value)) for value in progress]
+        )
         changes[name] = [Estimate.from_samples(change, source) for change in scores.diagonal().T - clean]
         if not behaviour.patch_metric:
             is_best = scores == scores.min(1, keepdims=True)  # Tied answers share the credit.

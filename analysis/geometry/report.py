@@ -11,6 +11,7 @@ from ..charts import format_effect_row, make_curve, make_series
 from ..data.variables import Axis
 from ..sections import join_answers
 from ..stats.means import get_cumulative_share
+from ..stats.patching import describe_patch_effect
 from ..stats.readout import R2_TOLERANCE, LinearProbeScores
 from ..stats.similarity import Ringing
 from .overlay import OverlayProjection
@@ -47,10 +48,13 @@ def _describe_variable(name: str, result: VariableGeometry) -> str:
     linear, (rank, subspace, random), patching = result.linear, result.ablation, result.patching
     text = (
         f"A probe reads {name} after block {linear.layer} with R² {linear.r2[linear.layer]:z.2f}. "
-        f"There it {result.shape.coding.describe_shape()}. "
+        f"At block {result.shape.coding_layer}, where it has the most variance, it "
+        f"{result.shape.coding.describe_shape()}. "
         f"The model {'uses' if result.ablation.confirmed else 'is not shown to use'} it: ablating its {rank} "
         f"components changes the {subspace.loss_title} by {subspace.loss} (random ones: {random.loss})."
     )
+    if result.patched and (shift := result.variable.task.shifts.get(result.variable.label)):
+        text += f" Patching them {describe_patch_effect(result.patched, shift)}."
     if patching.accuracy:
         rates = {kind: f"{estimate:.0%}" for kind, estimate in patching.accuracy.items()}
         text += (

@@ -21,7 +21,7 @@ from ..stats.means import (
     compute_reproducible_variance,
 )
 from ..stats.probes import fit_logistic
-from ..stats.readout import compute_mean_curves, find_levels, measure_site_coding
+from ..stats.readout import compute_mean_curves, find_levels, measure_layer_coding
 from ..stats.similarity import Ringing, compute_cosines, measure_ringing
 
 
@@ -147,6 +147,7 @@ def fit_logistic_probes(variable: Axis, splits: Sequence[ActivationStore], layer
 class ManifoldShape(NamedTuple):
     layer: int
     coding: Coding
+    coding_layer: int  # chosen as in the family search, so it may differ from `layer`
     manifold: CurveShape
     shuffled_explained: np.ndarray  # control with shuffled labels, as a fraction of the unshuffled curve's variance
     logistic: LogisticProbeResult
@@ -162,9 +163,11 @@ def measure_shape(
     }
     unshuffled = compute_mean_curves(variable, splits, HookPoint(layer))
     shuffled = compute_mean_curves(variable, splits, HookPoint(layer), shuffle=True)
+    coding_layer, coding = measure_layer_coding(variable, splits, layers)
     return ManifoldShape(
         layer=layer,
-        coding=measure_site_coding(variable, splits, HookPoint(layer)),
+        coding=coding,
+        coding_layer=coding_layer,
         manifold=manifolds[layer],
         shuffled_explained=compute_explained_variance(
             shuffled.fitted, shuffled.halves, compute_reproducible_variance(unshuffled.halves)

@@ -15,8 +15,9 @@ from ..data.variables import Axis
 from ..sections import Section, merge_fields
 from ..stats.effects import InterventionEvaluator
 from ..stats.means import get_cumulative_share
+from ..stats.patching import PatchEvidence
 from ..stats.readout import EMBEDDING_SITE, LinearProbeScores, compute_mean_curves, find_levels, run_linear_probes
-from .interventions import PatchingResult, SubspaceAblation, ablate_subspace, patch_means
+from .interventions import PatchingResult, SubspaceAblation, ablate_subspace, patch_means, patch_subspace
 from .overlay import FamilyOverlay, OverlayProjection, project_family
 from .shapes import ManifoldShape, measure_shape
 
@@ -43,6 +44,7 @@ class VariableGeometry(NamedTuple):
     shape: ManifoldShape
     ablation: SubspaceAblation
     patching: PatchingResult
+    patched: PatchEvidence | None  # The families' patching test, on the ablated subspace.
     overlay: OverlayProjection | None
     baseline: dict[str, Estimate]  # The unmodified model's value of each of the behaviour's metrics.
     family_verdict: str
@@ -93,6 +95,7 @@ class Geometry(NamedTuple):
                 "baseline": result.baseline,
                 "ablation": result.ablation._asdict() | {"confirmed": result.ablation.confirmed},
                 "patching": result.patching,
+                "patched": result.patched,
                 "overlay": result.overlay,
             }
             for name, result in self.variables.items()
@@ -125,6 +128,7 @@ def measure_variable(
         shape=measure_shape(variable, splits, layers, linear.layer),
         ablation=ablate_subspace(evaluator, site, means, centre, variable.rank),
         patching=patch_means(evaluator.model, site, variable, splits[1], values, means),
+        patched=patch_subspace(evaluator.model, site, variable, splits[1], values, means),
         overlay=project_family(variable, splits, layers, family) if family else None,
         baseline=evaluator.baseline,
         family_verdict=family.verdict if family else "",

@@ -12,7 +12,7 @@ from dictlearn.toolkit import DEFAULT_WRAP_WIDTHS, DictionaryGroup, wrap_text
 
 from ..data.behaviours import Behaviour, Labels, Metric, Predictions, select_strided_tokens
 from ..data.labelling import LabelledSequence
-from ..data.tasks import EffectProbe, Scope, Task, Tokens, where
+from ..data.tasks import EffectProbe, Scope, Shift, Task, Tokens, where
 from ..data.variables import Axis
 from .logit_gradients import NEWLINE_LABELS, LogitGradients
 from .source_code import DEFINITION_PATTERN
@@ -154,7 +154,17 @@ _SCOPES = {
     **dict.fromkeys(NEWLINE_LABELS, Scope(r"\n", excluded=_NOT_PROSE, description="on newline tokens")),
     "new_token_length": Scope(description="on any token"),
 }
-WRAPPED = WrappedTask("wrapped prose", _write_wrapped, _label_wrapped, behaviour=LINE_BREAKING, scopes=_SCOPES)
+# Both patches keep the line within its width, and one of them brings it within LINE_END_WINDOW of the end.
+_MORE_ROOM = Shift("characters_remaining", 1, 8, 8, 8 + LINE_END_WINDOW, subject="the break", unit="characters")
+_SHIFTS = {
+    **dict.fromkeys(["characters_remaining", "width_at_newline"], _MORE_ROOM),
+    # Models infer the width from the counts on earlier lines, so patching those too would cancel the effect.
+    "character_count": _MORE_ROOM._replace(rate=-1, select=lambda labels: labels["line"] == 3),
+    "overflow": _MORE_ROOM._replace(rate=-1, step=4, low=4, high=LINE_END_WINDOW),
+}
+WRAPPED = WrappedTask(
+    "wrapped prose", _write_wrapped, _label_wrapped, behaviour=LINE_BREAKING, scopes=_SCOPES, shifts=_SHIFTS
+)
 
 CHARACTER_COUNT = Axis(
     "character_count", [1, 3, 5, 7, 10, 13, 16, *range(20, 100, 5), *range(100, 141, 10)], 1, 150, task=WRAPPED

@@ -59,8 +59,8 @@ def build_correlation_graph(acts: sparse.csr_array) -> sparse.csr_array:
     return _build_graph(values, rows, columns, feature_count)
 
 
-def iterate_clusters(graph: sparse.csr_array, min_size: int) -> Iterator[Cluster]:
-    """Yield the clusters of `graph` from `min_size` features. A merge that would exceed `MAX_GROUP_SIZE` is skipped."""
+def iterate_clusters(graph: sparse.csr_array, min_size: int, max_size: int = MAX_GROUP_SIZE) -> Iterator[Cluster]:
+    """Yield the clusters of `graph` from `min_size` features. A merge that would exceed `max_size` is skipped."""
     edges = sparse.triu(graph, format="coo")
     order = np.argsort(-edges.data, kind="stable")
     components, inner_affinities = DisjointSet(range(graph.shape[0])), dict[int, float]()
@@ -72,7 +72,7 @@ def iterate_clusters(graph: sparse.csr_array, min_size: int) -> Iterator[Cluster
             inner_affinity = inner_affinities.pop(components[end], None)
             if inner_affinity and components.subset_size(end) >= min_size:
                 yield Cluster(tuple(sorted(components.subset(end))), inner_affinity, affinity)
-        if next_size <= MAX_GROUP_SIZE:
+        if next_size <= max_size:
             components.merge(*ends)
             inner_affinities[components[ends[0]]] = affinity
     for root, inner_affinity in inner_affinities.items():

@@ -8,12 +8,20 @@ import numpy as np
 
 from dictlearn.toolkit import Page
 
-from .results import Manifold, ManifoldSearch
+from .results import CLEAR_SCORE, Manifold, ManifoldSearch
+from .search import MIN_SCORE
 
 TITLE = "Manifolds found without labels in"
 MAX_DETAILED, OPEN_COUNT = 30, 3  # manifolds per dictionary that are drawn, and that are initially expanded
 MAX_LABELS = 12
-EXAMPLE_COUNT, CONTEXT_TOKENS, TOP_TOKEN_COUNT = 2, 14, 3  # per feature
+EXAMPLE_COUNT, TOP_TOKEN_COUNT = 2, 3  # per feature
+MAX_TOKENS_BEFORE, MAX_TOKENS_AFTER = 48, 16  # in an example
+VERDICTS = {
+    "variable of the context": "The shape is clear, and one token takes many positions on it, as with a line's width.",
+    "arrangement of tokens": "The shape is clear, but each token has its own position. That is so for the months, and "
+    "also for words that are merely similar, so check that the order means something.",
+    "weak": f"The score is under {CLEAR_SCORE:g}, where chains of related words are common. Do not rely on it.",
+}
 
 
 def _get_top_rows(manifold: Manifold, count: int) -> list[np.ndarray]:
@@ -40,8 +48,12 @@ def _format_tokens(search: ManifoldSearch, manifold: Manifold) -> str:
 
 
 def _format_example(search: ManifoldSearch, row: int) -> str:
-    start = max(row - CONTEXT_TOKENS, np.searchsorted(search.sequence_indices, search.sequence_indices[row]))
-    return f"{''.join(search.tokens[start:row])}⟦{search.tokens[row]}⟧".replace("\n", "⏎")
+    """Return the line that has the token at `row`. A newline belongs to the line that it ends."""
+    first, stop = np.searchsorted(search.sequence_indices, search.sequence_indices[row] + np.arange(2))
+    before = "".join(search.tokens[max(first, row - MAX_TOKENS_BEFORE) : row]).rpartition("\n")[2]
+    after = "".join(search.tokens[row + 1 : min(stop, row + 1 + MAX_TOKENS_AFTER)]).partition("\n")
+    rest = "" if "\n" in search.tokens[row] else after[0] + after[1]
+    return f"{before}⟦{search.tokens[row]}⟧{rest}".replace("\n", "⏎")
 
 
 def serialize_searches(searches: Mapping[str, ManifoldSearch]) -> dict[str, Any]:
@@ -60,15 +72,27 @@ def serialize_searches(searches: Mapping[str, ManifoldSearch]) -> dict[str, Any]
 def _format_answer(name: str, search: ManifoldSearch) -> str:
     if not search.manifolds:
         return f"{name} has no group of features that a curve or a sphere explains better than clusters do."
-    counts, best = Counter(manifold.shape for manifold in search.manifolds), search.manifolds[0]
+    counts = Counter(manifold.shape for manifold in search.manifolds)
     summary = ", ".join(f"{count} {shape}{'s' * (count > 1)}" for shape, count in counts.most_common())
+    best = min(search.manifolds, key=lambda manifold: [*VERDICTS].index(manifold.verdict))
     return (
-        f"{name} has {summary}. The best is the {best.shape} of {len(best.features)} features with the top tokens "
-        f"{_format_tokens(search, best)}."
+        f"{name} has {summary}. The most trustworthy is the {best.shape} of {len(best.features)} features with the top "
+        f"tokens {_format_tokens(search, best)}. {VERDICTS[best.verdict]}"
     )
 
 
+def _build_path(manifold: Manifold, points: np.ndarray) -> dict[str, Any]:
+    """Return a chart series of the members' `points`, averaged by their activations at each value of the coordinate."""
+    centres, means = manifold.compute_tuning_curves()
+    bins = np.flatnonzero(means.sum(1) > 0)
+    bins = np.r_[bins, bins[: int(manifold.closed)]]
+    path = means[bins] @ points / means[bins].sum(1, keepdims=True)
+    notes = [f"coordinate {centre:.2f}" for centre in centres[bins]]
+    return {"name": "tokens, in order", "x": path[:, 0], "y": path[:, 1], "notes": notes, "bold": True}
+
+
 def _add_details(page: Page, search: ManifoldSearch, manifold: Manifold) -> None:
+    page.add_text(VERDICTS[manifold.verdict])
     if manifold.token_id is not None:
         token = search.tokens[_get_top_rows(manifold, 1)[0][0]]
         page.add_text(f"This is a variable of the token {_format_token(token)}. Other tokens have no coordinate.")
@@ -83,9 +107,10 @@ def _add_details(page: Page, search: ManifoldSearch, manifold: Manifold) -> None
             series = {"name": "features", "points": points, "notes": notes, "style": "cross"}
             page.add_3d_plot(title, "first coordinate", [series | {"values": manifold.positions[:, 0]}])
         else:
-            order = [*range(len(names)), *[0] * manifold.closed]
-            curve = {"name": manifold.shape, "x": points[order, 0], "y": points[order, 1]}
-            page.add_line_chart(title, "component 1", "component 2", [curve | {"notes": [notes[i] for i in order]}])
+            labels = [f"{_format_token(top[0])} {at:.2f}" for top, at in zip(top_tokens, manifold.positions)]
+            members = {"name": "features", "x": points[:, 0], "y": points[:, 1], "notes": notes, "labels": labels}
+            caption = f"{title}, each with its top token and coordinate"
+            page.add_line_chart(caption, "component 1", "component 2", [_build_path(manifold, points), members])
             centres, means = manifold.compute_tuning_curves()
             page.add_heatmap("Mean activation along the coordinate", "coordinate", "feature", centres, names, means.T)
     page.add_table(
@@ -108,7 +133,9 @@ def build_report(model_name: str, searches: Mapping[str, ManifoldSearch]) -> Pag
     page.add_text(
         f"Groups are selected on half of the text, {ordered[0][1].text}, and scored on the other half. The score "
         "compares how much of a group's geometry its shape explains with how much the null, a hierarchy of clusters, "
-        "does. No label is used: read the examples in order to name a manifold. ⟦ ⟧ marks the active token."
+        f"does. It must reach {MIN_SCORE:g}, and from {CLEAR_SCORE:g} the shape is clear. A high “explained” means "
+        "little if the null's is high too. No label is used: read the examples in order to name a manifold. "
+        "⟦ ⟧ marks the active token."
     )
     for name, search in ordered:
         page.add_heading(name)
@@ -116,7 +143,8 @@ def build_report(model_name: str, searches: Mapping[str, ManifoldSearch]) -> Pag
             page.add_text(_format_answer(name, search))
         page.add_table(
             [
-                {"rank": rank, "shape": manifold.shape, "features": len(manifold.features), "score": manifold.score}
+                {"rank": rank, "shape": manifold.shape, "verdict": manifold.verdict}
+                | {"features": len(manifold.features), "score": manifold.score}
                 | {"explained": manifold.explained, "by the null": manifold.null_explained}
                 | {"top token of each feature": _format_tokens(search, manifold)}
                 for rank, manifold in enumerate(search.manifolds, 1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,14 @@ from scipy import sparse
 from sklearn.decomposition import PCA
 
 from dictlearn import Feature, Features, UserError
+from dictlearn.stats.groups import subtract_group_means
 
 from .groups import Group, Split
+from .search import MIN_SCORE
 
 SHAPE_NAMES = {(1, False): "open curve", (1, True): "loop", (2, True): "sphere"}
 BIN_COUNT = 20
+CLEAR_SCORE, MIN_CONTEXT_SHARE = 2 * MIN_SCORE, 0.5
 STEERING_TOKENS = 32  # the number of nearest tokens whose activations are averaged
 
 
@@ -79,6 +83,22 @@ class Manifold:
         token_ids = np.concatenate([sequence.ids for sequence in acts.sequences])
         return self._group.compute_coordinates(Split(sparse.csr_array(acts.matrix), token_ids))
 
+    def compute_context_share(self) -> float:
+        """Return the share of the coordinates' variance that remains within token types, from 0 to about 1."""
+        points = self._group.embed_coordinates(self.coordinates)
+        rows = np.flatnonzero(np.isfinite(points).all(1))
+        types, indices = np.unique(self._tokens.token_ids[rows], return_inverse=True)
+        within = np.square(subtract_group_means(points[rows], indices)).sum() / max(1, len(rows) - len(types))
+        return float(within / max(points[rows].var(0).sum(), 1e-12))
+
+    @cached_property
+    def verdict(self) -> str:
+        """One of "weak", "arrangement of tokens" and "variable of the context"."""
+        if self.score < CLEAR_SCORE:
+            return "weak"
+        is_contextual = self.compute_context_share() >= MIN_CONTEXT_SHARE
+        return "variable of the context" if is_contextual else "arrangement of tokens"
+
     def get_activations(self) -> sparse.csr_array:
         """Return the members' activations on the searched text, [tokens, members]."""
         return self._group.select_activations(self._tokens)
@@ -138,7 +158,17 @@ class ManifoldSearch(NamedTuple):
 
     def table(self) -> list[dict[str, Any]]:
         """Return one row per manifold."""
-        names = "shape", "dimension", "closed", "token_id", "score", "explained", "null_explained", "features"
+        names = (
+            "shape",
+            "dimension",
+            "closed",
+            "token_id",
+            "score",
+            "explained",
+            "null_explained",
+            "features",
+            "verdict",
+        )
         return [
             {"rank": rank} | {name: getattr(manifold, name) for name in names}
             for rank, manifold in enumerate(self.manifolds, 1)

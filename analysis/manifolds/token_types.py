@@ -10,13 +10,25 @@ from scipy import sparse
 from dictlearn.stats.groups import build_indicators, compute_group_means
 
 from ..stats.similarity import normalize_rows
-from .candidates import build_cosine_graph, iterate_clusters
+from .candidates import MAX_GROUP_SIZE, build_cosine_graph, iterate_clusters
 from .groups import Group, Split, select_significant
 from .shapes import fit_shape
 
 MIN_TYPE_COUNT, MIN_OCCURRENCES = 7, 5  # the latter in each split
 MIN_ISOLATION = 1.02  # a cluster's inner over its outer affinity
-MIN_MEMBER_FRACTION = 0.7  # distinct features per token type
+MAX_TYPE_COUNT = 512
+MIN_MEMBER_COUNT = 5  # distinct features; a few features may tile many types
+
+
+def _select_spread_points(points: np.ndarray, count: int) -> np.ndarray:
+    """Return the ascending indices of up to `count` unit vectors, each the farthest from those chosen before it."""
+    if len(points) <= count:
+        return np.arange(len(points))
+    indices, nearest_cosines = [0], points @ points[0]
+    while len(indices) < count:
+        indices.append(int(nearest_cosines.argmin()))
+        nearest_cosines = np.maximum(nearest_cosines, points @ points[indices[-1]])
+    return np.unique(indices)
 
 
 def find_token_manifolds(decoders: np.ndarray, splits: list[Split], device: torch.device | str) -> list[Group]:
@@ -34,14 +46,17 @@ def find_token_manifolds(decoders: np.ndarray, splits: list[Split], device: torc
     # A feature's summed activation on a type, times the fraction of its total that this is.
     best_columns = (sums[0].power(2) @ sparse.diags_array(1 / splits[0].acts.sum(0))).argmax(1)
     groups = []
-    for cluster in iterate_clusters(build_cosine_graph(points, device), MIN_TYPE_COUNT):
+    for cluster in iterate_clusters(build_cosine_graph(points, device), MIN_TYPE_COUNT, MAX_TYPE_COUNT):
+        if not cluster.is_isolated(MIN_ISOLATION):
+            continue
         members = np.array(cluster.members)
+        members = members[_select_spread_points(points[members], MAX_GROUP_SIZE)]
         columns, column_indices = np.unique(best_columns[members], return_inverse=True)
-        if not cluster.is_isolated(MIN_ISOLATION) or len(columns) < MIN_MEMBER_FRACTION * len(members):
+        if len(columns) < MIN_MEMBER_COUNT:
             continue
         grams = [vectors[members].astype(np.float64) @ vectors[members].T for vectors in (points, held_out_points)]
         shape = fit_shape(grams[0])
         positions = compute_group_means(shape.positions, column_indices, len(columns))
-        score, held_out_score = map(shape.compute_score, grams)
+        score, held_out_score = (shape.compute_score(gram, len(columns)) for gram in grams)
         groups.append(Group(columns, shape.dimension, shape.closed, positions, score, held_out_score))
     return select_significant(groups)

@@ -8,10 +8,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from dictlearn.toolkit import HookPoint
 
 from ..data.activation_store import ActivationStore
+from ..data.labelling import BATCH_SIZE
 from ..data.variables import Axis
 from .bin_means import BinMeans, measure_coding
 from .coding import Coding
@@ -21,7 +23,7 @@ from .regression import is_determined_by_token
 
 EMBEDDING_SITE = HookPoint(0, "resid_pre")
 MAX_VALUES, QUANTILE_COUNT = 200, 40  # A label with more distinct values is binned by quantile.
-MIN_BAND_TOKENS = 100
+MIN_BAND_TOKENS, SCALE_TOKENS = 100, 4096
 R2_TOLERANCE = 0.05  # A layer whose R² is this close to the best can be selected.
 
 
@@ -154,13 +156,24 @@ def compute_mean_curves(
     return MeanCurves(values, fitted, halves)
 
 
-def measure_site_coding(variable: Axis, splits: Sequence[ActivationStore], site: HookPoint) -> Coding:
-    """Classify the coding of `variable` at `site`, with token identity held fixed unless it determines the label.
+def measure_layer_coding(
+    variable: Axis, splits: Sequence[ActivationStore], layers: Sequence[int]
+) -> tuple[int, Coding]:
+    """Return the block and the coding that `measure_coding` gives, as the family search does.
 
     Nothing is fitted, so the two splits serve as the independent estimates of the mean in each bin.
     """
-    rows = [variable.select_rows(split.labels)[0] for split in splits]
-    chunks, halves = [*map(ActivationStore.to_chunk, splits, rows)], [BinMeans(variable) for _ in splits]
-    for half, split, split_rows, chunk in zip(halves, splits, rows, chunks):
-        half.add_batch(chunk.labels, split.get_activations(site, split_rows)[:, None])
-    return measure_coding(halves, not is_determined_by_token(variable, chunks), np.ones(1))[1]
+
+    def stack_layers(split: ActivationStore, rows: np.ndarray) -> torch.Tensor:
+        return torch.stack([split.get_activations(HookPoint(layer), rows) for layer in layers], 1)
+
+    halves = [BinMeans(variable) for _ in splits]
+    rows = [np.flatnonzero(np.isfinite(split.labels[variable.label])) for split in splits]
+    for half, split, split_rows in zip(halves, splits, rows):
+        for batch_rows in np.split(split_rows, np.flatnonzero(np.diff(split.document[split_rows] // BATCH_SIZE)) + 1):
+            half.add_batch(ActivationStore.to_chunk(split, batch_rows).labels, stack_layers(split, batch_rows))
+    scale_rows = np.flatnonzero(np.isfinite(splits[0].labels["token"]))[:SCALE_TOKENS]
+    scale = stack_layers(splits[0], scale_rows).var(0).mean(1).sqrt().numpy()
+    by_token = not is_determined_by_token(variable, [*map(ActivationStore.to_chunk, splits, rows)])
+    site_index, coding = measure_coding(halves, by_token, scale)
+    return layers[site_index], coding

@@ -25,8 +25,8 @@ class InterventionMethods(PromptMethods):
     def intervene(
         self,
         ablate: FeatureLike | Iterable[FeatureLike] = (),
-        steer: Mapping[Any, float] | None = None,
-        clamp: Mapping[Any, float] | None = None,
+        steer: Mapping[Any, Any] | None = None,
+        clamp: Mapping[Any, Any] | None = None,
         *,
         at: Indices | None = None,
         on: Indices | None = None,
@@ -34,7 +34,8 @@ class InterventionMethods(PromptMethods):
         """Return a context manager that edits feature activations in every forward pass of the model.
 
         The edits apply to each unmasked token that both `at` and `on` select. Nest contexts to edit different features
-        at different positions.
+        at different positions. An amount is a number, or an array of the shape of the model's input, [sequences,
+        positions], in which NaN leaves a token unchanged.
 
         Args:
             ablate: Features whose activations are set to 0.
@@ -59,7 +60,7 @@ class InterventionMethods(PromptMethods):
         return self.intervene(ablate=features, at=at, on=on)
 
     def steer(
-        self, amounts: Mapping[Any, float], on: Indices | None = None, *, at: Indices | None = None
+        self, amounts: Mapping[Any, Any], on: Indices | None = None, *, at: Indices | None = None
     ) -> AbstractContextManager[None]:
         """Return a context manager that adds to feature activations. See `intervene`.
 
@@ -71,7 +72,7 @@ class InterventionMethods(PromptMethods):
         return self.intervene(steer=amounts, at=at, on=on)
 
     def clamp(
-        self, amounts: Mapping[Any, float], on: Indices | None = None, *, at: Indices | None = None
+        self, amounts: Mapping[Any, Any], on: Indices | None = None, *, at: Indices | None = None
     ) -> AbstractContextManager[None]:
         """Return a context manager that sets feature activations. See `intervene`.
 

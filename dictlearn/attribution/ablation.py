@@ -90,7 +90,7 @@ def measure_intervention(graph: Graph, activations: PositionActivations, rows: T
     is_last = torch.arange(len(replacement.ids))[None] == len(replacement.ids) - 1
     with ExitStack() as stack:
         for position, amounts in activations.items():
-            edits = {feature: FeatureEdit(amount, adds=False) for feature, amount in amounts.items()}
+            edits = {feature: FeatureEdit(torch.tensor(amount), adds=False) for feature, amount in amounts.items()}
             stack.enter_context(InterventionContext(graph.model, replacement.dictionary, edits, [position], None))
         blocks = [attention.heads for attention in replacement.attention[-1:]]
         # This has the same rounding as the graph's own pass.

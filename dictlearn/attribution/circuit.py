@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..progress import ProgressBar
 from ..stats.intervals import Estimate
 from ..storage.fingerprints import is_same_dictionary
+from ..tables import escape_controls
 from .graph import Graph
 from .graph_data import GraphData
 from .group_effects import ablate_group
@@ -29,12 +30,12 @@ class Circuit(NamedTuple):
 
     prompt_count: int
     groups: DataFrame  # By group: frequency, influence; with `ablate`, also effect, control_effect and excess_effect.
-    edges: DataFrame  # By (source, target), largest magnitude first: weight.
+    edges: DataFrame  # By (source, target), largest magnitude first: weight, and total over all paths.
     members: DataFrame  # By (group, feature): the number of prompts in which the group contains the feature.
 
     def __repr__(self) -> str:
         tables = (table.to_string(float_format="{:.3g}".format) for table in (self.groups, self.edges))
-        return "\n\n".join([f"Circuit of {self.prompt_count} prompts", *tables])
+        return escape_controls("\n\n".join([f"Circuit of {self.prompt_count} prompts", *tables]))
 
 
 def _estimate_mean(name: str, samples: Sequence[float], sample_count: int) -> dict[str, float]:
@@ -54,7 +55,7 @@ class _CircuitSamples:
 
     def __init__(self) -> None:
         self.groups: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        self.edges: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self.edges: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)  # (direct, total)
         self.members: Counter[tuple[str, str]] = Counter()
 
     def add_graph(self, graph: GraphData) -> None:
@@ -65,9 +66,12 @@ class _CircuitSamples:
             self.members.update({(name, str(node.feature)) for node in members if node.feature})
         rows = {name: [index for index in group if index < len(graph.edges)] for name, group in indices.items()}
         rows[OUTPUT_GROUP] = sorted({0, *rows.get(OUTPUT_GROUP, ())})
+        totals = {name: graph.compute_total_effects(group) for name, group in indices.items()}
         for source, target in product(indices, rows):
-            if weight := float(graph.edges[rows[target]][:, indices[source]].sum()):
-                self.edges[source, target].append(weight)
+            weight = float(graph.edges[rows[target]][:, indices[source]].sum())
+            total = float(totals[source][rows[target]].sum())
+            if weight or abs(total) > 0:
+                self.edges[source, target].append((weight, total))
 
     def add_ablations(self, graph: GraphData) -> None:
         for name, members in graph.groups.items():
@@ -88,15 +92,18 @@ class _CircuitSamples:
                 if len(values) == len(samples["influence"]):
                     row |= _estimate_mean(column, values, prompt_count)
             group_rows.append(row)
-        edge_rows = [
-            (*ends, *_estimate_mean("weight", weights, prompt_count).values()) for ends, weights in self.edges.items()
-        ]
-        edges = DataFrame(edge_rows, columns=["source", "target", "weight", "weight_low", "weight_high"])
+        edge_rows = []
+        for (source, target), pairs in self.edges.items():
+            weights, totals = zip(*pairs)
+            estimates = _estimate_mean("weight", weights, prompt_count) | _estimate_mean("total", totals, prompt_count)
+            edge_rows.append({"source": source, "target": target, **estimates})
+        columns = [name + suffix for name in ("weight", "total") for suffix in ("", "_low", "_high")]
+        edges = DataFrame(edge_rows, columns=["source", "target", *columns])
         member_rows = sorted(((*key, count) for key, count in self.members.items()), key=lambda row: (-row[2], row))
         return Circuit(
             prompt_count,
             DataFrame(group_rows).set_index("group").sort_values("influence", ascending=False),
-            edges.set_index(["source", "target"]).sort_values("weight", key=abs, ascending=False),
+            edges.set_index(["source", "target"]).sort_values(["weight", "total"], key=abs, ascending=False),
             DataFrame(member_rows, columns=["group", "feature", "prompts"]).set_index(["group", "feature"]),
         )
 
@@ -104,7 +111,8 @@ class _CircuitSamples:
 def merge_graphs(graphs: Iterable[GraphData], *, ablate: bool = False) -> Circuit:
     """Merge the graphs of two or more prompts into one circuit, matching their groups by name.
 
-    An edge is the sum of the unpruned edges between two groups, or from a group to "output", each graph's first output.
+    An edge's `weight` is the sum of the direct, unpruned edges between two groups, or from a group to "output", each
+    graph's first output. Its `total` also counts the paths through other expanded features.
     Means are over all prompts; a prompt that lacks a group contributes 0.
 
     Args:

@@ -126,7 +126,10 @@ class Graph(GraphData):
             self.unexpanded[rows] = (is_unexpanded[: len(batch.edges)] @ batch.edges).cpu()
             unexplained[rows] = (is_unexplained[: len(batch.edges)] @ batch.edges.abs() / batch.abs_sum).cpu()
 
-        self.weights = weights.cpu()
+        self.weights, self.gains = weights.cpu(), torch.ones(len(expanded))
+        if self.replacement.spec.kind == "wcc":  # A feature's value is a dot product with its decoder.
+            for rows, targets in self.iterate_targets(torch.arange(output_count, len(self.edges))):
+                self.gains[rows - output_count] = 1 / targets.directions.square().sum(1).cpu()
         self.influence = torch.cat([torch.zeros(output_count), influence[indices].cpu()])
         self.active_feature_count = int((sources.kind == FEATURE).sum())
         token_influence = float(self.influence[-len(self.prompt.ids) :].sum())

@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION, METADATA_KEY = 1, "dictlearn_graph"
 NODE_SHARE, EDGE_SHARE = 0.8, 0.98
-TENSOR_FIELDS = "edges", "biases", "unexpanded", "weights", "influence", "activations"
+TENSOR_FIELDS = "edges", "biases", "unexpanded", "weights", "influence", "activations", "gains"
 PLAIN_FIELDS = "model_name", "fingerprint", "target", "active_feature_count", "replacement_score", "completeness_score"
 
 NodeSpec = Node | tuple[int, int, int] | Tensor | int | str
@@ -71,6 +71,7 @@ class GraphData:
     active_feature_count: int
     replacement_score: float  # The fraction of influence that reaches tokens, not errors or unexpanded features.
     completeness_score: float  # The fraction of inputs that are neither of those, weighted by target influence.
+    gains: Tensor | None = None  # Of each row of `features`: its activation's change per unit of its value.
     families: Families = field(default_factory=dict)
     custom_groups: Groups | None = None  # None selects the groups of `families`.
     pinned: list[Node] = field(default_factory=list)  # Nodes that the page pins besides the groups' members.
@@ -102,6 +103,21 @@ class GraphData:
     def feature_edges(self) -> Tensor:
         """The edges among `features` before pruning, [target, source]."""
         return self.edges[self._feature_slice, self._feature_slice]
+
+    def compute_total_effects(self, sources: Iterable[int]) -> Tensor:
+        """Return the sum over all paths from the nodes at the indices `sources` to each row of `edges`.
+
+        Features on the way respond linearly, and stay active. The result is NaN if the graph was saved without `gains`.
+        """
+        indices, rows = list(sources), self._feature_slice
+        if self.gains is None:
+            return torch.full_like(self.biases, torch.nan)
+        scales = torch.zeros(len(self.nodes))  # The relative change of a node's activation per unit of its value.
+        scales[rows] = self.gains / self.activations
+        scales[indices] = 0  # A path is counted from its last source.
+        direct, transfer = self.edges[:, indices].sum(1), self.edges[:, rows] * scales[rows]
+        totals = torch.linalg.solve_triangular(-transfer[rows], direct[rows, None], upper=False, unitriangular=True)
+        return direct + transfer @ totals[:, 0]
 
     def table(self) -> DataFrame:
         """Return one row per feature, most influential first.
@@ -245,7 +261,9 @@ class GraphData:
         header |= {"format_version": FORMAT_VERSION, **serialize_groups(self.groups, self.pinned, self.node_ids)}
         header["legacy_fingerprint"] = get_legacy_fingerprint(self.fingerprint)
         metadata = {METADATA_KEY: json.dumps(header, default=lambda value: value.tolist())}
-        write_tensors(path, {name: getattr(self, name) for name in TENSOR_FIELDS}, metadata)
+        write_tensors(
+            path, {name: value for name in TENSOR_FIELDS if (value := getattr(self, name)) is not None}, metadata
+        )
 
 
 def _require_file(path: str | Path) -> Path:
@@ -273,7 +291,8 @@ def load_graph(path: str | Path) -> GraphData:
     header = _read_header(path := Path(path).expanduser())
     header["fingerprint"] = Fingerprint(header["fingerprint"], header.get("legacy_fingerprint"))
     with open_tensors(path) as file:
-        tensors: dict[str, Any] = {name: read_verified_tensor(file, name) for name in TENSOR_FIELDS}
+        names = [name for name in TENSOR_FIELDS if name != "gains" or name in file.keys()]  # noqa: SIM118
+        tensors: dict[str, Any] = {name: read_verified_tensor(file, name) for name in names}
         graph = GraphData(
             prompt=TokenizedSequence(*header["prompt"]),
             outputs=[Output(*output) for output in header["outputs"]],

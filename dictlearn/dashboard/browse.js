@@ -13,6 +13,7 @@ const loaded = name => loading[name] ??= new Promise((done, fail) => {
 const layerOf = index => INDEX.layers[Math.floor(index / INDEX.features)];
 const nameOf = index => `${layerOf(index)}/${index % INDEX.features}`;
 const rateOf = index => INDEX.fired[index] / INDEX.tokens;
+const getFamilies = index => (INDEX.families[index] ?? []).map(membership => membership.family);
 const link = (index, text = nameOf(index)) => ({ anchor: nameOf(index), text });
 const quoted = ids => quoteTexts(ids.map(id => INDEX.texts[id]));
 const table = (head, rows) => ({ kind: "table", head, rows });
@@ -44,9 +45,12 @@ function indexOf(name) {
 
 function buildForm() {
   element(form, "input", { name: "q", type: "search", "aria-label": "Search", placeholder: 'Search: war, " the", \\n, or 3/17' });
-  for (const [name, label, options] of [["match", "Match", [...SEARCH_FIELDS, "any"]], ["sort", "Sort", Object.keys(SORTS)], ["block", "Block", ["all", ...INDEX.layers]], ["kind", "Show", Object.keys(KINDS)]]) {
+  const families = [...new Set(Object.keys(INDEX.families).flatMap(getFamilies))].sort();
+  const menus = [["match", "Match", [...SEARCH_FIELDS, "any"]], ["sort", "Sort", Object.keys(SORTS)], ["block", "Block", ["all", ...INDEX.layers]], ["kind", "Show", Object.keys(KINDS)]];
+  if (families.length) menus.push(["family", "Family", ["all", ...families]]);
+  for (const [name, label, options] of menus) {
     const select = element(element(form, "label", {}, `${label} `), "select", { name, "aria-label": label });
-    for (const option of options) element(select, "option", {}, option);
+    for (const option of options) element(select, "option", { value: option }, option);
   }
   for (const [name, label] of [["least", "Least rate"], ["most", "Most rate"]]) {
     element(element(form, "label", {}, `${label} `), "input", { name, type: "number", step: "any", min: 0, max: 1 });
@@ -62,12 +66,15 @@ function buildForm() {
 const linkState = (state, changes, text) => ({ anchor: `?${new URLSearchParams({ ...Object.fromEntries(state), ...changes })}`, text });
 
 // Returns the matches of each candidate in the selected fields, and a link to each other field that has matches.
+// If no feature fires on the query, the default field gives way to the labels.
 function searchFeatures(candidates, state) {
-  const matchers = createMatchers(state.get("q")), selected = form.elements.match.value || SEARCH_FIELDS[0], matches = new Map(), links = [];
+  const matchers = createMatchers(state.get("q")), matches = new Map(), links = [];
+  let selected = form.elements.match.value || SEARCH_FIELDS[0];
   for (const field of SEARCH_FIELDS) {
     const results = candidates.map(index => [index, matchers[field](index)]).filter(([, match]) => match);
     if ([field, "any"].includes(selected)) for (const [index, match] of results) matches.set(index, [...matches.get(index) ?? [], match]);
     else if (results.length) links.push(linkState(state, { match: field }, `${field} (${shown(results.length)})`));
+    if (selected === SEARCH_FIELDS[0] && !matches.size) selected = "label";
   }
   return { matches, links };
 }
@@ -80,6 +87,7 @@ async function list(state) {
   const query = state.get("q") ?? "", named = indexOf(query), block = state.get("block") ?? "all", rows = +(state.get("rows") ?? PAGE_ROWS);
   const [least, most] = [+(state.get("least") ?? 0), +(state.get("most") ?? 1)], isShown = KINDS[state.get("kind")] ?? KINDS.all;
   let found = [...INDEX.fired.keys()].filter(i => isShown(i) && (block === "all" || layerOf(i) === +block) && least <= rateOf(i) && rateOf(i) <= most);
+  if ((state.get("family") ?? "all") !== "all") found = found.filter(i => getFamilies(i).includes(state.get("family")));
   let order = SORTS[state.get("sort")], matches, links = [];
   if (named !== null) found = [named];
   else if (query) {
@@ -88,7 +96,8 @@ async function list(state) {
     found = found.filter(i => matches.has(i));
     order ??= i => -matches.get(i).reduce((sum, match) => sum + match.score, 0);
   }
-  if (order) found.sort((a, b) => order(a) - order(b));
+  const isWeak = i => +(!!SORTS[state.get("sort")] && !!matches?.get(i).every(match => match.isWeak));
+  if (order) found.sort((a, b) => isWeak(a) - isWeak(b) || order(a) - order(b));
   const getReasons = i => matches ? [matches.get(i).map(match => match.reason).join("\n")] : [];
   return [
     { kind: "links", text: `${shown(found.length)} feature${found.length === 1 ? "" : "s"}.${links.length ? " Other matches:" : ""}`, links },
@@ -113,7 +122,10 @@ async function feature(name) {
   return [
     heading(`Feature ${nameOf(index)}`),
     { kind: "text", text: [...labels, `Fired on ${shown(INDEX.fired[index])} of ${shown(INDEX.tokens)} tokens.`].join(". ") },
-    ...(families.length ? [table(["family", "examples where it applies", "their tokens"], familyRows)] : []),
+    ...(families.length ? [
+      table(["family", "examples on such tokens", "their tokens"], familyRows),
+      { kind: "text", text: "The count tests only the kind of token and text, not whether an example is within the range." },
+    ] : []),
     ...examples("Top examples", found.top),
     ...examples("Sampled examples", found.sampled),
     { kind: "row", blocks: [
@@ -129,9 +141,12 @@ async function feature(name) {
 }
 
 // Only the latest address is drawn, however slowly the files of an earlier one arrive.
-let latest = 0;
+let latest = 0, listAddress = "";
 async function route() {
   const turn = ++latest, address = location.hash.slice(1), isList = !address || address.startsWith("?");
+  if (isList) listAddress = address;
+  const leadsBack = !isList && listAddress;
+  Object.assign(listLink, { href: leadsBack ? `#${listAddress}` : "#", textContent: leadsBack ? "Back to the results" : "All features" });
   if (!isList) view.replaceChildren("Loading…");
   try {
     await loaded("index");
@@ -149,7 +164,7 @@ async function route() {
   }
 }
 
-element(document.querySelector("nav"), "a", { href: "#" }, "All features");
+const listLink = element(document.querySelector("nav"), "a");
 // The browser would restore the scroll offset before the view is rendered, so each history entry stores its own.
 history.scrollRestoration = "manual";
 addEventListener("click", event => event.target.closest("a") && history.replaceState({ scrollY }, ""));

@@ -29,14 +29,18 @@ function countMatchesBefore({ exact, text }) {
 }
 
 const SEARCH_FIELDS = ["fires on", "label", "promotes", "context"];  // The first is the default.
+const MIN_STRONG_SHARE = 0.5;  // Of a feature's examples. Weaker matches come last in every sort order.
 const getNames = feature => [...INDEX.labels[feature] ?? [], ...(INDEX.families[feature] ?? []).map(family => family.name)];
 const quoteTexts = texts => [...new Set(texts)].map(text => JSON.stringify(text)).join(" ");
 
-// Returns a function for each of SEARCH_FIELDS, which maps a feature to { score, reason }, or to a falsy value if it does not match.
+// Returns a function for each of SEARCH_FIELDS, which maps a feature to { score, isWeak, reason }, or to a falsy value if it does not match.
 function createMatchers(typed) {
   const query = parseQuery(typed), textScores = INDEX.texts.map(text => tokenScore(query, text)), before = countMatchesBefore(query);
   const { starts, pieces, window: [back, ahead] } = SEARCH;
   const sequenceOf = SEARCH.sequenceOf ??= starts.slice(1).flatMap((stop, i) => Array(stop - starts[i]).fill(i));
+  // A label spells a newline as \n, and a family's name has spaces for its underscores.
+  const normalizeLabel = text => text.toLowerCase().replaceAll("_", " ");
+  const labelQueries = [query.text, JSON.stringify(query.text).slice(1, -1)].map(normalizeLabel);
   const getBestScore = ids => Math.max(0, ...ids.map(id => textScores[id]));
   const matchExamples = (feature, hasMatch) => {
     const examples = [...new Set(SEARCH.examples[feature])].filter(token => token >= 0), matching = examples.filter(hasMatch);
@@ -46,10 +50,10 @@ function createMatchers(typed) {
     "fires on"(feature) {
       const { matching, share, count } = matchExamples(feature, token => before[token + 1] > before[token]);
       const score = 1000 * getBestScore(INDEX.firesOn[feature]) + 100 + 100 * share;
-      return matching.length && { score, reason: `fires on ${quoteTexts(matching.map(token => pieces[token]))} in ${count}` };
+      return matching.length && { score, isWeak: share < MIN_STRONG_SHARE, reason: `fires on ${quoteTexts(matching.map(token => pieces[token]))} in ${count}` };
     },
     label(feature) {
-      const name = getNames(feature).find(name => name.toLowerCase().includes(query.text.toLowerCase()));
+      const name = getNames(feature).find(name => labelQueries.some(text => normalizeLabel(name).includes(text)));
       return name && { score: 50, reason: `label: ${name}` };
     },
     promotes(feature) {
@@ -59,7 +63,7 @@ function createMatchers(typed) {
     context(feature) {
       const { matching, share, count } = matchExamples(feature, token =>
         before[Math.min(token + ahead + 1, starts[sequenceOf[token] + 1])] > before[Math.max(token - back, starts[sequenceOf[token]])]);
-      return matching.length && { score: share, reason: `in the context of ${count}` };
+      return matching.length && { score: share, isWeak: share < MIN_STRONG_SHARE, reason: `in the context of ${count}` };
     },
   };
 }

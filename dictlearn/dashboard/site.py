@@ -51,6 +51,7 @@ def _serialize_families(records: Records, column: int, names: Sequence[Any], int
     prefixes = [records.sequences[index].pieces[: position + 1] for index, position in locations if index >= 0]
     families: list[dict[str, Any]] = [
         {
+            "family": membership.family.replace("_", " "),
             "name": _format_membership(membership),
             "tokens": intern(pieces[-1] for pieces in prefixes if membership.applies_at(pieces[-1], "".join(pieces))),
             "exampleCount": len(prefixes),

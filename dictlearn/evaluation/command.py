@@ -13,7 +13,7 @@ from ..progress import report_wait
 from ..storage.files import write_json
 from ..storage.outputs import replace_results, resolve_results_directory
 from ..storage.tensor_files import write_tensors
-from ..tables import format_table
+from ..tables import escape_controls, format_table
 from .labelled_files import LabelledTexts, read_labelled_texts
 from .metrics import evaluate_dictionaries
 from .quality import evaluate_quality
@@ -60,7 +60,7 @@ def _write_evaluation(arguments: argparse.Namespace, directory: Path) -> None:
         build_report(evaluation, quality, dictionaries).write(directory / "report.html")
     print(format_table(build_overview_rows(evaluation)))
     print(f"On {evaluation.tokens:,} tokens of {text.name}, where the model's own loss is {evaluation.loss:.3f}.")
-    print(format_quality(quality))
+    print(escape_controls(format_quality(quality)))
 
 
 def _rename_errors(value: Any) -> Any:

@@ -14,6 +14,7 @@ from .probing import FEATURE_COUNTS, AucTable, ProbingResult
 from .quality import FeatureQuality
 
 SUMMARY_FEATURE_COUNT = 5
+BASELINE_TITLES = {"neurons": "neurons", "pca": "PCA", "random": "a random dictionary"}
 AGREEMENT_KEYS = "shared", "shared_by_chance", "cosine", "correlation"
 PROBING_CAPTION = "Sparse probing: mean test AUC with k features; 0.5 is chance, and ± is half of a 95% interval."
 ABSORPTION_CAPTION = (
@@ -102,17 +103,17 @@ def format_quality(qualities: Mapping[str, FeatureQuality]) -> str:
 
 
 def summarize_quality(quality: FeatureQuality) -> str:
-    """Return a sentence that counts the tasks on which the dictionary differs significantly from the baselines."""
-    tasks = [
-        [by_count[SUMMARY_FEATURE_COUNT] for by_count in result.advantage.values()]
-        for result in _get_probing_results(quality).values()
-    ]
-    win_count = sum(all(advantage.value > advantage.error for advantage in task) for task in tasks)
-    loss_count = sum(any(advantage.value < -advantage.error for advantage in task) for task in tasks)
-    return bool(tasks) * (
-        f"Probes on {SUMMARY_FEATURE_COUNT} of its features beat neurons, PCA and a random dictionary on {win_count} "
-        f"of {len(tasks)} tasks, and lose to one of those on {loss_count}."
-    )
+    """Return a sentence for each probing task, which names the baselines that differ significantly."""
+    sentences = []
+    for task, result in _get_probing_results(quality).items():
+        baselines: dict[str, list[str]] = {}
+        for key, by_count in result.advantage.items():
+            value, error = by_count[SUMMARY_FEATURE_COUNT]
+            relation = "beat" if value > error else "lose to" if value < -error else "do not differ from"
+            baselines.setdefault(relation, []).append(BASELINE_TITLES[key])
+        comparison = ", and ".join(f"{relation} {' and '.join(names)}" for relation, names in baselines.items())
+        sentences.append(f"On the task “{task}”, probes on {SUMMARY_FEATURE_COUNT} of its features {comparison}.")
+    return " ".join(sentences)
 
 
 def _build_series(estimates: Mapping[int, Estimate]) -> dict[str, Any]:

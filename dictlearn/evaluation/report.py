@@ -89,13 +89,13 @@ def _add_section(
 def _plot_comparisons(page: Page, results: Mapping[str, DictionaryMetrics], rows: Sequence[Mapping[str, Any]]) -> None:
     names = [*results]
     curves: dict[str, dict[str, Mapping[Any, float]]] = {
-        "FVU": {name: metrics.fvu_by_site for name, metrics in results.items()},
-        "L0": {name: metrics.l0_by_layer for name, metrics in results.items()},
-        "KL": {
+        "KL": {  # First, since it decides the headline's worst layer.
             name: {int(block): spliced.kl for block, spliced in metrics.spliced.items()}
             for name, metrics in results.items()
             if "all" not in metrics.spliced
         },
+        "FVU": {name: metrics.fvu_by_site for name, metrics in results.items()},
+        "L0": {name: metrics.l0_by_layer for name, metrics in results.items()},
     }
     by_size = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["L0"]):
@@ -117,18 +117,28 @@ def _plot_comparisons(page: Page, results: Mapping[str, DictionaryMetrics], rows
             )
 
 
+def _format_headline(evaluation: Evaluation, row: Mapping[str, Any], is_best_of_many: bool) -> str:
+    """State what splicing in the dictionary of the overview `row` does to the loss, and how that was measured."""
+    splice_count = len(evaluation.dictionaries[row["dictionary"]].spliced)
+    text = f"{row['dictionary']} changes the model least. " * is_best_of_many
+    text += f"With {row['L0']:.0f} features a token, the reconstruction of {row['dictionary']} takes the loss from "
+    text += f"{evaluation.loss:.3f} to {row['spliced loss']:.3f}"
+    if splice_count > 1:
+        text += f" when it replaces one block's activations, on average over {splice_count} separate blocks. "
+        return text + f"By its effect on the predictions, the worst layer is {row['worst layer']}. "
+    text += " when it replaces the model's activations. "
+    return text + f"By reconstruction error, the worst layer is {row.get('worst layer')}. " * bool(
+        row.get("worst layer")
+    )
+
+
 def build_report(
     evaluation: Evaluation, quality: Mapping[str, FeatureQuality], dictionaries: Mapping[str, Dictionary]
 ) -> Page:
     """Build the page: the conclusion, tables and plots that compare the dictionaries, and a section for each."""
     page, rows, results = Page(f"{TITLE} {evaluation.model}"), build_overview_rows(evaluation), evaluation.dictionaries
     best = min(rows, key=lambda row: row["KL"])
-    page.add_text(
-        f"{best['dictionary']}{' changes the model least: it' * (len(rows) > 1)} takes the loss from "
-        f"{evaluation.loss:.3f} to {best['spliced loss']:.3f} with {best['L0']:.0f} features a token"
-        + (f", and its worst layer is {best['worst layer']}. " if best.get("worst layer") else ". ")
-        + summarize_quality(quality[best["dictionary"]])
-    )
+    page.add_text(_format_headline(evaluation, best, len(rows) > 1) + summarize_quality(quality[best["dictionary"]]))
     page.add_table(rows)
     page.add_text(
         f"Measured on {evaluation.tokens:,} tokens of {evaluation.text}, and the losses on "

@@ -23,8 +23,19 @@ from .ids import Feature
 class FeatureEdit(NamedTuple):
     """Sets an activation to `amount`, or adds `amount` to it if `adds` is true. Ablation sets it to 0."""
 
-    amount: float
+    amount: Tensor  # A scalar, or [sequences, positions] with NaN at the tokens that are not edited.
     adds: bool
+
+
+def _parse_amount(feature: Feature, amount: Any) -> Tensor:
+    if getattr(amount, "ndim", 0) == 2:
+        values = torch.as_tensor(amount, dtype=torch.float32)
+        if values.isinf().any():
+            raise UserError(f"the amounts for feature {feature} include infinity; expected finite numbers or NaN")
+        return values
+    if not math.isfinite(amount := float(amount)):
+        raise UserError(f"the amount for feature {feature} is {amount}; expected a finite number")
+    return torch.tensor(amount)
 
 
 def parse_feature_edits(
@@ -41,19 +52,21 @@ def parse_feature_edits(
         if not isinstance(amounts, Mapping):
             raise UserError(f"{name} takes a dict of features and amounts, such as {{(3, 990): 10.0}}; got {amounts!r}")
     requested = [
-        *((feature, FeatureEdit(0.0, adds=False)) for feature in ablate),
-        *((feature, FeatureEdit(float(amount), adds=True)) for feature, amount in steer.items()),
-        *((feature, FeatureEdit(float(amount), adds=False)) for feature, amount in clamp.items()),
+        *((feature, 0.0, False) for feature in ablate),
+        *((feature, amount, True) for feature, amount in steer.items()),
+        *((feature, amount, False) for feature, amount in clamp.items()),
     ]
     edits: dict[Feature, FeatureEdit] = {}
-    for identifier, edit in requested:
+    for identifier, amount, adds in requested:
         feature = Feature.parse(dictionary.spec, identifier)
-        if not math.isfinite(edit.amount):
-            raise UserError(f"the amount for feature {feature} is {edit.amount}; expected a finite number")
-        if edits.setdefault(feature, edit) != edit:
+        edit = FeatureEdit(_parse_amount(feature, amount), adds)
+        first = edits.setdefault(feature, edit)
+        if first is not edit and not (first.adds == adds and torch.equal(first.amount, edit.amount)):
             raise UserError(f"feature {feature} has two different changes; expected one per feature")
         if dictionary.spec.kind == "diff" and not edit.adds:
             raise UserError(f"cannot ablate or clamp diff feature {feature}: it reads two models; use steer")
+    if len(shapes := {tuple(edit.amount.shape) for edit in edits.values() if edit.amount.ndim}) > 1:
+        raise UserError(f"the amounts have the shapes {sorted(shapes)}; expected one shape, [sequences, positions]")
     return edits
 
 
@@ -67,8 +80,9 @@ class _LayerEdits:
             for slot in spec.get_intervention_slots(group)
         }
         device = dictionary.b_enc.device
-        self.amounts = torch.tensor([edit.amount for edit in edits.values()], device=device)
-        self.replace_mask = torch.tensor([not edit.adds for edit in edits.values()], device=device).float()
+        amounts = torch.stack(torch.broadcast_tensors(*(edit.amount.to(device) for edit in edits.values())), -1)
+        self.amounts, self.is_edited = amounts.nan_to_num(), (~amounts.isnan()).float()
+        self.replace_mask = torch.tensor([not edit.adds for edit in edits.values()], device=device) * self.is_edited
         self.reads = spec.get_input_sites(group) if self.replace_mask.any() else ()
         self.encoder = dictionary.build_feature_encoder(group, indices) if self.reads else None
         self.deltas = self.amounts  # new minus old activations: [features], or [sequences, positions, features]
@@ -89,6 +103,11 @@ def _compute_delta(layers: Sequence[_LayerEdits], site: HookPoint, value: Tensor
     """
     delta = None
     for layer in layers:
+        if layer.amounts.ndim > 1 and layer.amounts.shape[:2] != value.shape[:2]:
+            raise UserError(
+                f"the amounts have shape {list(layer.amounts.shape[:2])}, but the model's input has shape "
+                f"{list(value.shape[:2])}; expected one amount for each of its [sequences, positions]"
+            )
         if site in layer.reads:
             layer.record_input(site, value if delta is None else value + delta.to(value))
         if site in layer.directions:

@@ -101,6 +101,7 @@ class FamilyMembership:
     field: tuple[float, float]  # On a cycle, the first value may be the greater.
     field_name: str | None = None  # The field by the names of its values, such as "November to February".
     scope: Mapping[str, Any] | None = None  # The fields of the task's `Scope`. None applies nowhere.
+    label: str | None = None  # The variable, such as "characters_remaining", which gives `field` its unit.
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.family, self.field))
@@ -111,9 +112,11 @@ class FamilyMembership:
             return False
         return bool(re.search(scope["token"], token) and re.search(scope["context"], context))
 
+    def format_field(self) -> str:
+        return self.field_name or "{:g} to {:g}".format(*self.field)
+
     def __str__(self) -> str:
-        field_name = self.field_name or "{:g} to {:g}".format(*self.field)
-        return f"{self.family.replace('_', ' ')} {field_name}"
+        return f"{self.family.replace('_', ' ')} {self.format_field()}"
 
 
 def _iterate_searches(directory: Path, fingerprint: str) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -140,14 +143,15 @@ def read_family_members(directory: Path, fingerprint: str, text: str | None = No
 def load_memberships(directory: Path, fingerprint: str) -> dict[Feature, list[FamilyMembership]]:
     """Return the saved memberships of each feature, in descending order of effect."""
     latest = {
-        family: (members, search.get("families", {}).get(family, {}).get("scope"))
+        family: (members, search.get("families", {}).get(family, {}))
         for search, by_family in _iterate_searches(directory, fingerprint)
         for family, members in by_family.items()
     }
-    entries = [(member, family, scope) for family, (members, scope) in latest.items() for member in members]
+    entries = [(member, family, about) for family, (members, about) in latest.items() for member in members]
     families: dict[Feature, list[FamilyMembership]] = {}
-    for member, family, scope in sorted(entries, key=lambda entry: -entry[0]["effect"]):
+    for member, family, about in sorted(entries, key=lambda entry: -entry[0]["effect"]):
+        scope, label = about.get("scope"), about.get("variable", {}).get("label")
         families.setdefault(Feature(member["layer"], member["feature"]), []).append(
-            FamilyMembership(family, member["field"], member.get("field_name"), scope)
+            FamilyMembership(family, member["field"], member.get("field_name"), scope, label)
         )
     return families

@@ -16,8 +16,6 @@ const sortUnique = values => [...new Set(values)].sort((a, b) => a - b);
 const formatSigned = value => (value < 0 ? "−" : "+") + shown(Math.abs(value));
 const formatCount = (count, noun) => `${shown(count)} ${noun}${count === 1 ? "" : "s"}`;
 const formatToken = position => `${JSON.stringify(tokens[position])} (${position})`;
-// XML forbids most control characters, so they become Unicode's pictures of them.
-const escapeControls = text => text.replaceAll("\n", "⏎").replace(/[\0-\x1f]/g, character => String.fromCharCode(0x2400 + character.charCodeAt(0)));
 
 function formatName(node) {
   if (isOutput(node)) return `output ${JSON.stringify(node.name)}`;

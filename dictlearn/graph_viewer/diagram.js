@@ -2,7 +2,7 @@
 // It uses SVG attributes and no CSS, so the saved file looks as it does on the page.
 const SANS_FONT = "Helvetica, Arial, sans-serif", MONO_FONT = "Menlo, Consolas, 'DejaVu Sans Mono', monospace";
 const MARGIN = 16, MIN_WIDTH = 720, LINE_HEIGHT = 17, MIN_EDGE_SHARE = 0.02, DEFAULT_OUTPUT_COUNT = 3, PROMPT_TAIL_LINES = 8;
-const MAX_LISTED = 3, PNG_SCALE = 3, MAX_PNG_SIDE = 16000, MIN_ZOOM = 0.7;
+const MAX_LISTED = 3, PNG_SCALE = 3, MAX_PNG_SIDE = 16000;
 const textContext = document.createElement("canvas").getContext("2d");
 
 function measureText(text, font) {
@@ -58,7 +58,7 @@ function formatMembers({ members, title }) {
   const byFeature = Map.groupBy(members, node => node.name);
   if (byFeature.size > MAX_LISTED) return [formatCount(byFeature.size, "feature")];
   // A family member's name starts with the group's, and the rest is its field.
-  const getSuffix = ({ clerp }) => `${clerp} `.startsWith(`${title} `) ? clerp.slice(title.length + 1) : clerp;
+  const getSuffix = ({ clerp, field }) => `${clerp} `.startsWith(`${title} `) ? field ?? clerp.slice(title.length + 1) : clerp;
   return [...byFeature].map(([name, [node]]) => [name, getSuffix(node)].filter(Boolean).join(": "));
 }
 
@@ -139,7 +139,6 @@ function drawDiagram(parent, { units, edges }) {
   const key = formatKey(edges.length - drawnEdges.length, outputNodes.filter(node => !units.some(unit => unit.members.includes(node))).length);
   const bottom = drawLines(element(content, "g", { class: "key", fill: MUTED_COLOUR }), wrapText(key, width, `12px ${SANS_FONT}`), 0, top + size.height + 12, {});
   const frame = { width: width + 2 * MARGIN, height: bottom + 2 * MARGIN };
-  parent.style.minWidth = `${MIN_ZOOM * frame.width}px`;
   for (const [name, value] of Object.entries({ ...frame, viewBox: `0 0 ${frame.width} ${frame.height}` })) svg.setAttribute(name, value);
 }
 

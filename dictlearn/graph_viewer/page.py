@@ -8,6 +8,7 @@ import torch
 from ..api.features import Features
 from ..attribution.ablation import AblationCheck
 from ..attribution.graph import Graph
+from ..attribution.groups import find_membership
 from ..attribution.pruning import PrunedGraph
 from ..pages import Page, to_script_json
 
@@ -31,6 +32,8 @@ def _serialize_node(features: Features, graph: Graph, node_index: int) -> dict[s
     node = graph.nodes[node_index]
     share = graph.influence[node_index] / graph.weights.sum()
     fields: dict[str, Any] = {"name": node.feature and str(node.feature), "share": share}
+    if (membership := find_membership(graph.prompt, node, features.families)) and membership.label:
+        fields["field"] = f"{membership.label.replace('_', ' ')} {membership.format_field()}"
     if node.kind == "output":
         label, token, probability = graph.outputs[node.index]
         # A difference of two logits carries its first token's probability, which is not the output's own.
@@ -103,6 +106,7 @@ def write_page(
     details = {
         "nodes": [_serialize_node(features, graph, node_index) for node_index in pruned.nodes.tolist()],
         "records": {str(feature): _serialize_record(features, feature) for feature in node_features},
+        "readsDecoder": features.spec.kind == "wcc",
         "loadings": _find_top_loadings(graph, pruned),
     }
     page.write(path, _build_script(graph_json, details), charts=bool(check))

@@ -49,6 +49,7 @@ function drawPanel(panel) {
     const { edges, unexpanded, bias } = node.terms;
     const otherTerms = [["pruned edges", edges - sumWeights(node.inputs)], ["features not expanded", unexpanded], ["bias", bias]];
     drawEdgeTable(element(panel, "div", { id: "inputs" }), node.inputs, "source", otherTerms);
+    if (DETAILS.readsDecoder && !isOutput(node)) element(panel, "small", {}, "The inputs total the residual stream's dot product with this feature's decoder, which differs from its activation.");
   }
   if (node.outputs.length) drawEdgeTable(element(panel, "div", { id: "outputs" }), node.outputs, "target", []);
   if (isNewNode) panel.scrollTop = 0;
@@ -72,25 +73,35 @@ function drawMember(parent, node) {
   addButton(row, "Unpin", () => togglePin(node.node_id));
 }
 
+// The ticks and the typed name are not part of the state, so they are carried over from the previous drawing.
 function drawGroups(parent, { units, edges }) {
+  const getCheckedIds = () => [...parent.querySelectorAll(":checked")].map(checkbox => checkbox.value);
+  const checkedIds = getCheckedIds(), typedName = parent.querySelector("form input")?.value ?? "";
   parent.replaceChildren();
   const controls = element(parent, "form", { class: "controls" });
   const nameInput = element(controls, "input", { "aria-label": "Group name", placeholder: "Tick pinned nodes, then name their group", required: "", pattern: ".*\\S.*" });
   const groupButton = element(controls, "button", { disabled: "" }, "Group");
-  const getCheckedIds = () => [...parent.querySelectorAll(":checked")].map(checkbox => checkbox.value);
+  nameInput.value = typedName;
   parent.onchange = () => { groupButton.disabled = !getCheckedIds().length; };
-  controls.onsubmit = event => { event.preventDefault(); groupNodes(nameInput.value.trim(), getCheckedIds()); };
+  controls.onsubmit = event => {
+    event.preventDefault();
+    const name = nameInput.value.trim(), ids = getCheckedIds();
+    parent.replaceChildren();
+    groupNodes(name, ids);
+  };
 
   units.filter(unit => unit.isGroup).forEach((unit, index) => {
     const section = element(parent, "section", { class: "group", style: `border-color: ${unit.colour}` }), header = element(section, "div", { class: "controls" });
     const renameInput = element(header, "input", { value: unit.title, "aria-label": `Rename ${unit.title}` });
-    renameInput.onchange = () => updateState({ supernodes: state.supernodes.with(index, state.supernodes[index].with(0, renameInput.value.trim() || unit.title)) });
+    renameInput.onchange = () => renameGroup(index, renameInput.value.trim() || unit.title);
     addButton(header, "Ungroup", () => updateState({ supernodes: state.supernodes.toSpliced(index, 1) }));
     for (const node of unit.members) drawMember(section, node);
   });
   const ungrouped = units.filter(unit => !unit.isGroup && state.pinnedIds.includes(unit.members[0].node_id));
   if (ungrouped.length) element(parent, "p", {}, "Pinned, in no group:");
   for (const unit of ungrouped) drawMember(parent, unit.members[0]);
+  for (const checkbox of parent.querySelectorAll("[type=checkbox]")) checkbox.checked = checkedIds.includes(checkbox.value);
+  parent.onchange();
   const rows = sortByMagnitude(edges).map(edge => [edge.source.text, edge.target.text, edge.weight, edge.links.length]);
   if (rows.length) render(element(parent, "div", { id: "summed-edges" }), [{ kind: "table", head: ["from", "to", "sum", "edges"], rows }]);
 }

@@ -1,7 +1,8 @@
 // The selected node, the pins and the groups. They are stored in the URL fragment, so Back, reloading and sharing keep them.
 const state = {};
 
-// Validate `groups`, {supernodes, pinnedIds}, and drop the ids that this graph lacks. Every group member is pinned.
+// Validate `groups`, {supernodes, pinnedIds}, and drop the ids that this graph lacks. Every group member is pinned,
+// and rows of the same name are merged.
 function parseGroups(groups) {
   const { supernodes, pinnedIds = [] } = groups ?? {}, isStringList = list => Array.isArray(list) && list.every(item => typeof item === "string");
   if (!Array.isArray(supernodes) || !supernodes.every(isStringList)) throw new Error('expected "supernodes" to be a list of [name, node id, ...]');
@@ -10,7 +11,8 @@ function parseGroups(groups) {
   if (repeated) throw new Error(`node ${repeated} is in more than one group`);
   const ids = [...new Set([...pinnedIds, ...members])], isKnown = id => nodes.has(id);
   return {
-    supernodes: supernodes.map(([name, ...memberIds]) => [name, ...new Set(memberIds.filter(isKnown))]).filter(group => group.length > 1),
+    supernodes: [...Map.groupBy(supernodes, ([name]) => name)]
+      .map(([name, rows]) => [name, ...new Set(rows.flatMap(row => row.slice(1)).filter(isKnown))]).filter(group => group.length > 1),
     pinnedIds: ids.filter(isKnown),
     missingIds: ids.filter(id => !isKnown(id)),
   };
@@ -62,6 +64,11 @@ function groupNodes(name, ids) {
   if (existing) existing.push(...ids);
   else supernodes.push([name, ...ids]);
   updateState({ supernodes });
+}
+
+function renameGroup(index, name) {
+  if (state.supernodes.some((group, other) => other !== index && group[0] === name)) return showMessage(`There is already a group “${name}”; choose another name.`);
+  updateState({ supernodes: state.supernodes.with(index, state.supernodes[index].with(0, name)) });
 }
 
 function saveGroups() {

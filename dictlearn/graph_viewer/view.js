@@ -9,6 +9,7 @@ const showMessage = text => { message.textContent = text; };
 const diagramView = element(element(content, "div", { class: "scroll" }), "div"), toolbar = element(content, "div", { class: "controls" });
 const fileInput = element(toolbar, "input", { type: "file", accept: ".json,application/json", hidden: "" });
 fileInput.onchange = () => { loadGroups(fileInput.files[0]); fileInput.value = ""; };
+addButton(toolbar, "Actual size", ({ target }) => { target.textContent = diagramView.classList.toggle("actual-size") ? "Fit to the window" : "Actual size"; });
 addButton(toolbar, "Save SVG", () => saveDiagram("svg"));
 addButton(toolbar, "Save PNG", () => saveDiagram("png"));
 addButton(toolbar, "Save groups", saveGroups);

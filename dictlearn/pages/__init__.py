@@ -104,8 +104,8 @@ class Page:
         """Add a line chart.
 
         Args:
-            series: Each has name, x and y, and optionally error (a band), edges (of bins), notes, dashed, bold and
-                guide (a line without markers).
+            series: Each has name, x and y, and optionally error (a band), edges (of bins), notes, dashed, bold, guide
+                (a line without markers), labels (named markers without a line) and colour (an index into the palette).
             options: `dots`; `from_zero` and `log`, whose values name axes, such as "x" or "xy"; and `note`, a sentence
                 for the subtitle of the saved image.
         """

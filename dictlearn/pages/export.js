@@ -41,7 +41,7 @@ function wrapTitle(text, size, width) {
 // Returns the chart with its current zoom, camera and visible series, at a size that does not depend on the window.
 function buildExportFigure(plot, block) {
   const isTree = block.kind === "tree", width = isTree ? plot.offsetWidth : EXPORT_WIDTH, textWidth = width - 2 * TITLE_MARGIN;
-  const hasIntervals = block.series?.some(series => series.error);
+  const hasIntervals = plot.data.some(trace => trace.error_y || (trace.fill === "toself" && trace.opacity));
   const notes = [block.note, hasIntervals && `${block.dots ? "Bars" : "Bands"} are 95% intervals.`].filter(Boolean).join(" ");
   const title = wrapTitle(block.title, TITLE_SIZE, textWidth);
   const subtitle = [getChartContext(plot).join(" · "), notes].filter(Boolean).flatMap(text => wrapTitle(text, FONT.size, textWidth));

@@ -1,7 +1,7 @@
 // Each kind of chart as Plotly traces and a layout, with the same numbers as rows for saving.
 const COLOURS = ["#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#b8860b", "#17becf", "#8c564b", "#666666"];
 const FONT = { family: "Arial, Helvetica, sans-serif", size: 12, color: "#1d232b" };
-const FIGURE_WIDTH = 530, MAX_SIDE_LEGEND_ENTRIES = 8, LEGEND_ROW_HEIGHT = 20;
+const FIGURE_WIDTH = 530, MAX_SIDE_LEGEND_ENTRIES = 8, LEGEND_ROW_HEIGHT = 20, MAX_BANDS = 4;
 
 // The colour depends only on `index`. After COLOURS, hues advance by the golden angle at three levels of lightness.
 function getColour(index, isFaded = false) {
@@ -16,9 +16,9 @@ function measureText(text, size = FONT.size) {
 }
 
 // Plotly reads tags in its text, so everything that it is given is escaped.
-const plain = value => String(value ?? "").replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const plain = value => escapeControls(value ?? "").replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 // WebGL text decodes no entities, so a zero-width space breaks its tags instead.
-const escapeSceneText = text => String(text).replaceAll("<", "<\u200b");
+const escapeSceneText = text => escapeControls(text).replaceAll("<", "<\u200b");
 const axis = (label, more = {}) => ({ title: { text: plain(label), standoff: 8 }, automargin: true, zeroline: false, showline: true, ticklabelstandoff: 3, ...more });
 const escapeNames = values => values.map(value => typeof value === "string" ? plain(value) : value);
 // Chart data has 4 significant digits, and a tooltip must not round it again.
@@ -41,6 +41,13 @@ function band(series, fillcolor, group) {
     y.push(...high.y.slice(first, stop), ...low.y.slice(first, stop).reverse(), null);
   }
   return { x, y, mode: "lines", fill: "toself", fillcolor, line: { width: 0 }, hoverinfo: "skip", showlegend: false, legendgroup: group };
+}
+
+// Many bands would hide the curves, so they appear only once the legend leaves few curves visible.
+function updateBands(plot) {
+  const bands = [...plot.data.keys()].filter(index => plot.data[index].fill === "toself");
+  const opacity = +(bands.filter(index => plot.data[index].visible !== "legendonly").length <= MAX_BANDS);
+  if (bands.some(index => plot.data[index].opacity !== opacity)) Plotly.restyle(plot, { opacity }, bands);
 }
 
 // Returns the legend of a line chart that is `width` pixels wide, and the height that it adds. A long legend goes below the chart.
@@ -67,8 +74,9 @@ function layOutTree({ columns, nodes }) {
 const FIGURES = {
   lines(block) {
     const hasNames = block.series.some(series => typeof series.x?.[0] === "string");
+    const bandOpacity = +(block.series.filter(series => series.error).length <= MAX_BANDS);
     const traces = block.series.flatMap((series, number) => {
-      const colour = getColour(number), legendgroup = String(number), name = plain(series.name);
+      const colour = getColour(series.colour ?? number), legendgroup = String(number), name = plain(series.name);
       const line = { color: colour, width: series.bold ? 3.5 : 1.6, dash: series.dashed ? "dash" : "solid", simplify: false };
       const text = series.y.map((y, i) => [
         series.name,
@@ -80,8 +88,9 @@ const FIGURES = {
       const drawn = series.edges
         ? [{ ...outline(series, series.y), mode: "lines", line, name, legendgroup, hoverinfo: "skip" }, { ...points, mode: "markers", opacity: 0, showlegend: false }]
         : [{ ...points, mode: block.dots ? "markers" : series.x.length > 60 || series.guide ? "lines" : "lines+markers" }];
+      if (series.labels) return { ...drawn[0], mode: "markers+text", hovertext: text, text: series.labels.map(plain), textposition: "top center", cliponaxis: false };
       if (block.dots && series.error) return { ...drawn[0], error_y: { array: series.error, thickness: 1 } };
-      return series.error ? [band(series, getColour(number, true), legendgroup), ...drawn] : drawn;
+      return series.error ? [{ ...band(series, getColour(series.colour ?? number, true), legendgroup), opacity: bandOpacity }, ...drawn] : drawn;
     });
     // Over a short range of integers, such as layers, Plotly would put ticks between them.
     const xs = [...new Set(block.series.flatMap(series => series.x))];
@@ -145,7 +154,10 @@ const FIGURES = {
           range: [-20, width - 40], side: "top", zeroline: false, showgrid: false, fixedrange: true },
         yaxis: { visible: false, range: [rowCount - 0.5, -0.7], fixedrange: true }, showlegend: false, margin: { t: 30, l: 10, r: 10, b: 10 },
       },
-      rows: [["parent", "child", "co-activation"], ...block.edges.map(([from, to, strength]) => [block.nodes[from].text, block.nodes[to].text, strength])],
+      rows: [["column", "node", "parent", "co-activation"], ...block.nodes.map((node, index) => {
+        const [parent, , strength] = block.edges.find(edge => edge[1] === index) ?? [];
+        return [block.columns[node.column], node.text, block.nodes[parent]?.text, strength];
+      })],
     };
   },
 };
@@ -166,6 +178,11 @@ const inView = new IntersectionObserver(entries => {
   }
 }, { rootMargin: "150px" });
 
+// A printed page includes the charts that were never scrolled to.
+addEventListener("beforeprint", () => {
+  for (const plot of document.querySelectorAll(".plot")) if (!plot.data && plot.checkVisibility()) plot.draw();
+});
+
 function figure(parent, block) {
   const frame = element(parent, "figure", { class: block.kind === "tree" ? "wide" : "" });
   const caption = element(frame, "figcaption", {}, block.title), plot = element(frame, "div", { class: "plot" });
@@ -183,7 +200,9 @@ function figure(parent, block) {
     const { traces, layout } = FIGURES[block.kind](block);
     const usual = { margin: { t: 24, l: 50, r: 10, b: 40 }, font: FONT, hovermode: "closest", legend };
     const modeBarButtons = [block.kind === "space" ? ["zoom3d", "orbitRotation", "resetCameraDefault3d"] : ["zoom2d", "pan2d", "resetScale2d"]];
-    return plotly().newPlot(plot, traces, { ...usual, ...layout }, { displaylogo: false, responsive: true, modeBarButtons });
+    const drawing = plotly().newPlot(plot, traces, { ...usual, ...layout }, { displaylogo: false, responsive: true, modeBarButtons });
+    plot.on("plotly_restyle", () => updateBands(plot));
+    return drawing;
   };
   inView.observe(plot);
 }

@@ -1,7 +1,12 @@
+// XML forbids most control characters and HTML hides them, so they become Unicode's pictures of them.
+const showControls = text => String(text).toWellFormed().replace(/[\ufffe\uffff]/g, "\ufffd")
+  .replace(/[\0-\x08\x0b-\x1f]/g, character => String.fromCharCode(0x2400 + character.charCodeAt(0)));
+const escapeControls = text => showControls(text).replaceAll("\n", "⏎").replaceAll("\t", "␉");
+
 function element(parent, tag, attributes = {}, text) {
   const made = parent instanceof SVGElement || tag === "svg" ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  if (text !== undefined) made.textContent = text;
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, made instanceof SVGElement ? showControls(value) : value);
+  if (text !== undefined) made.textContent = tag === "script" ? text : showControls(text ?? "");
   return parent.appendChild(made);
 }
 

@@ -94,13 +94,15 @@ def test_families_report_matches_json(pythia_run, open_page):
     )
     cards = page.locator(".card")
     assert cards.count() == 4 and cards.last.bounding_box()["y"] < 700
-    assert "planted members" in cards.last.inner_text() and "by ablation" in cards.nth(1).inner_text()
+    assert "planted members" in cards.last.inner_text() and cards.nth(1).locator("p").count() == 1
+    width = results["families"]["line_width"]["causal"]["wcc-256"]
+    assert ("Confirmed: " if width["confirmed"] else "Not confirmed: ") in cards.nth(1).inner_text()
     name, curve = wait_for_plot(page, "Tuning curves").evaluate("plot => [plot.data[2].name, plot.data[2].text]")
     members = [member for by_family in results["dictionaries"].values() for member in by_family["character_count"]]
     means = [member["curve"]["mean"][4] for member in members if f"{member['layer']}/{member['feature']}" == name]
     assert "character count: 10 to 12" in curve[4] and any(f"mean {mean:.4g} over" in curve[4] for mean in means)
-    assert "⏎" in page.locator(".tokens").first.inner_text() and page.locator(".tokens span[style]").count()
     expand_details(page)
+    assert "⏎" in page.locator(".tokens").first.inner_text() and page.locator(".tokens span[style]").count()
     assert "NaN" not in page.inner_text("main") and "undefined" not in page.inner_text("main")
 
 

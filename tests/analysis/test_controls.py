@@ -27,14 +27,21 @@ def run_control_study(name, seed, tmp_path, causal_tokens=None):
     return analysis.find_families(DATA_DIRECTORY / name / DICTIONARY, model=model, text=text, **options)
 
 
+def list_verdicts(study):
+    return [[causal.confirmed for causal in study.findings[name].causal.values()] for name in MAIN_FAMILIES]
+
+
 def test_find_families_confirms_four_families_in_control_model(tmp_path):
-    study = run_control_study("control", 7, tmp_path, causal_tokens=12_000)
-    assert [study.findings[family].causal[DICTIONARY].confirmed for family in MAIN_FAMILIES] == [True] * 4
+    study = run_control_study("control", 7, tmp_path)
+    assert list_verdicts(study) == [[True]] * 4
     assert study.findings["character_count"].summaries[DICTIONARY].coverage >= 0.9
 
 
 def test_find_families_finds_no_break_predictor_in_twin_model(tmp_path):
     study = run_control_study("twin", 7, tmp_path)
+    assert list_verdicts(study) == [[True], [True], [True], []]
+    # The twin's boundary features decide the break alone, so they move it by the whole of the patched distance.
+    assert study.findings["boundary"].causal[DICTIONARY].patched.distance.value == pytest.approx(16, abs=2)
     predictors = study.findings["break_predictor"]
     assert study.members("boundary") and study.members("long_word_suppressor") and not study.members("break_predictor")
     assert predictors.power.enough_text and predictors.power.own_behaviour.edge_shift.value == pytest.approx(
@@ -68,6 +75,7 @@ def test_python_api_matches_command_output(tmp_path):
     assert len(study.table()) == len(saved_members) > 0
     geometry = analysis.measure_geometry(features, study=study, text=text, layers=[2], tokens=12_000)
     assert geometry.table().set_index("variable").best_r2["character_count"] > 0.4
+    assert geometry.variables["character_count"].patched.confirmed
     assert geometry.variables["line_width"].overlay.names == [*map(str, study.members("line_width"))]
 
 

@@ -10,8 +10,11 @@ from analysis.commands import run_analysis
 from analysis.manifolds import study
 from analysis.manifolds.candidates import build_correlation_graph
 from analysis.manifolds.groups import Group, Split
+from analysis.manifolds.report import _format_example
+from analysis.manifolds.results import Manifold, ManifoldSearch
 from analysis.manifolds.search import find_groups
 from analysis.manifolds.shapes import Score, fit_shape
+from analysis.manifolds.token_types import find_token_manifolds
 from benchmarks.planted_manifolds import plant_tiles
 from dictlearn import Features, UserError
 from support import create_random_dictionary, read_prose, wait_for_plot
@@ -103,6 +106,26 @@ def test_find_groups_orders_token_types_among_their_context_features(is_ring):
         assert set(np.diff(group.columns) % 12) in ({1}, {11})
 
 
+@pytest.mark.parametrize(("type_count", "own_activation"), [(48, 0), (100, 0.3), (200, 0.3)])
+def test_token_search_finds_loop_that_few_features_tile(type_count, own_activation):
+    rng = np.random.default_rng(0)
+    token_ids, angles = rng.integers(type_count + 30, size=24_000), 2 * np.pi * np.arange(8) / 8
+    decoders = rng.normal(size=(8 + type_count + 30, 96)) / 96**0.5
+    decoders[:8] = decoders[:8] / 2 + np.c_[np.cos(angles), np.sin(angles)] @ rng.normal(size=(2, 96)) / 96**0.5
+    is_member = token_ids < type_count
+    distances = np.abs((token_ids[:, None] / type_count * 8 - np.arange(8) + 4) % 8 - 4)
+    own = np.eye(type_count + 30)[token_ids] * np.where(is_member, own_activation, 1)[:, None]
+    acts = np.c_[(1 - distances).clip(0) * is_member[:, None], own]
+    is_alive = acts.any(0)
+    splits = [*to_split(acts[:, is_alive], token_ids).divide_at(12_000)]
+    groups = find_token_manifolds(np.float32(decoders[is_alive]), splits, "cpu")
+    group = max(groups, key=lambda group: group.score.value)
+    assert group.closed and group.held_out_score.value > 8
+    true_angles = 2 * np.pi * group.columns / (type_count if own_activation else 8)
+    fitted = np.exp(2j * np.pi * group.to_coordinates(group.positions))
+    assert max(abs(np.mean(fitted * np.exp(sign * 1j * true_angles))) for sign in (1, -1)) > 0.95
+
+
 @pytest.mark.parametrize("code", ["fields", "categories", "independent"])
 def test_find_groups_recovers_variable_of_one_token_type_from_shared_features(code):
     rng = np.random.default_rng(0)
@@ -182,7 +205,7 @@ def test_find_manifolds_rejects_bad_arguments(tiny_run, tmp_path):
             analysis.find_manifolds(Features(tiny_run / "dictionaries" / "wcc-64"), **options)
 
 
-def test_chains_command_shows_each_manifold_with_examples(tiny_run, fixed_groups, tmp_path, open_page):
+def test_manifolds_command_shows_each_manifold_with_examples(tiny_run, fixed_groups, tmp_path, open_page):
     (tmp_path / "text.txt").write_text("\n".join(read_prose())[:9000].replace(" the ", f" {HTML_INJECTION} "))
     run_analysis(
         "manifolds",
@@ -199,6 +222,34 @@ def test_chains_command_shows_each_manifold_with_examples(tiny_run, fixed_groups
     ]
     assert all("⟦" in text for text in table.locator("td:nth-child(4)").all_inner_texts())
     assert not page.locator("main img").count()
+    overview = page.locator("main table").first
+    assert overview.locator("td:nth-child(3)").all_inner_texts() == [result["verdict"] for result in results]
+    loop, sphere = (page.locator("details").nth(index).locator(".plot").first for index in (1, 2))
+    loop.evaluate("plot => plot.draw()")
+    path, members = loop.evaluate("plot => plot.data")
+    assert (path["x"][0], path["y"][0]) == (path["x"][-1], path["y"][-1])
+    assert [label.split()[-1] for label in members["text"]] == [f"{at:.2f}" for at in results[1]["positions"]]
+    sphere.evaluate("plot => plot.draw()")
+    assert sphere.evaluate("plot => plot.data[0].marker.color") == [at[0] for at in results[2]["positions"]]
+
+
+def test_example_is_the_whole_line():
+    tokens = np.array(["a", "\n", "b", " c", " d", "\n", "e", "f"], object)
+    search = ManifoldSearch([], "text", tokens, np.array([0] * 7 + [1]), 7)
+    assert [_format_example(search, row) for row in (3, 5, 6)] == ["b⟦ c⟧ d⏎", "b c d⟦⏎⟧", "⟦e⟧"]
+
+
+@pytest.mark.parametrize(
+    ("score", "is_by_token", "expected"),
+    [(5, False, "weak"), (9, True, "arrangement of tokens"), (9, False, "variable of the context")],
+)
+def test_verdict_follows_score_and_token_dependence(tiny_run, score, is_by_token, expected):
+    values, other_values = np.random.default_rng(0).integers(4, size=(2, 400))
+    held_out = Score(score, 0.9, 0.5, 20.0)
+    group = Group(np.arange(4), 1, False, np.linspace(0, 1, 4)[:, None], held_out, held_out)
+    tokens = to_split(np.eye(4)[values], values if is_by_token else other_values)
+    features = Features(tiny_run / "dictionaries/wcc-64")
+    assert Manifold.from_group(group, features, tokens, np.eye(4)).verdict == expected
 
 
 def test_manifold_of_one_token_type_steers_only_that_type(tiny_run, monkeypatch):

@@ -1,6 +1,8 @@
 """Browser tests of the reports against their JSON, on planted features and results. No model is run."""
 
+import csv
 import json
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from analysis.families.covering import CoveringSet
 from analysis.families.definitions import Family
 from analysis.families.findings import Study
 from analysis.families.membership import search_family
-from analysis.families.splitting import FeatureMatcher
+from analysis.families.splitting import FeatureMatcher, classify_split
 from analysis.families.study import _build_findings
 from analysis.line_breaking import discovery_report as discovery
 from analysis.line_breaking.discovery import Comparison, DiscoveryResult
@@ -109,14 +111,58 @@ def test_split_tree_matches_json_and_edges_avoid_labels(write_report, tmp_path, 
     assert curves.locator(".xtick").first.text_content() == "<d0>"
 
 
+def test_report_and_output_open_with_table_of_families(write_report, tmp_path, open_page, capsys):
+    results, page = write_report(DEPTH, BREAK_PREDICTOR), open_page(tmp_path / "report.html")
+    counts = [len(by_family["depth"]) for by_family in results["dictionaries"].values()]
+    assert counts == [2, 3] and len(results["dictionaries"]["large"]["break_predictor"]) == 1
+    expected = [
+        ["Break predictor", "1 in large", "1 of 1", "not tested", "0 → 1"],
+        ["Depth", "3 in large", "3 of 3", "not tested", "2 → 3: 1 split into finer fields, 1 kept"],
+    ]
+    tables = page.locator("main > .scroll")
+    assert [tables.nth(index).locator("td").all_inner_texts() for index in (0, 1)] == expected
+    assert page.locator("noscript + .scroll").count() == 1 and not page.locator("details[open]").count()
+    lines = capsys.readouterr().out.splitlines()
+    assert [[cell.strip() for cell in lines[index].split("|")[1:-1]] for index in (2, 6)] == expected
+
+
+def test_feature_keeps_its_colour_and_tree_csv_has_every_feature(write_report, tmp_path, open_page):
+    write_report(DEPTH)
+    page = open_page(tmp_path / "report.html")
+    get_colours = "plot => Object.fromEntries(plot.data.filter(t => t.name).map(t => [t.name, t.line.color]))"
+    captions = "Tuning curves", "on another genre", "what it splits into"
+    card, transfer, split = (wait_for_plot(page, caption).evaluate(get_colours) for caption in captions)
+    assert card == transfer and len(set(card.values())) == len(set(split.values())) == 3
+    assert len(card.items() & split.items()) == 2
+    with page.expect_download() as download:
+        page.locator("figure.wide").get_by_role("button", name="CSV").click()
+    _, *rows = csv.reader(download.value.path().read_text().splitlines())
+    assert [(row[0], bool(row[2])) for row in rows] == [("small", False)] * 2 + [("large", True)] * 3
+
+
+def test_nested_fields_are_finer_fields():
+    first, second = (plant_study([DEPTH]).findings["depth"].get_members(name)[0] for name in ("small", "large"))
+    assert (first.tuning.field, second.tuning.field) == ((0, 7), (0, 3))
+    assert classify_split([first, second]) == "finer fields" and classify_split([first, first]) == "same field"
+
+
+def test_control_character_in_name_stays_text(write_report, tmp_path, open_page, capsys):
+    axis = DEPTH.axis._replace(names=[f"\x1b[31m{index}" for index in range(12)])
+    write_report(Family("de\x1b[2Jpth", "tuned", WRAPPED, axis))
+    output, page = capsys.readouterr().out, open_page(tmp_path / "report.html")
+    assert "\x1b" not in output and "De␛[2jpth" in output
+    with page.expect_download() as download:
+        page.get_by_role("button", name="SVG").first.click()
+    assert "␛[31m0" in ElementTree.parse(download.value.path()).getroot().itertext()
+
+
 def test_break_predictor_matches_json_and_reports_of_either_title_replace_each_other(write_report, tmp_path, open_page):
     write_report(DEPTH)
     assert open_page(tmp_path / "report.html").title() == "Feature families in planted"
     results, page = write_report(BREAK_PREDICTOR), open_page(tmp_path / "report.html")
     (member,) = results["dictionaries"]["large"]["break_predictor"]
     assert page.title() == "Line-breaking features in planted" and format_feature(member) == "0/3"
-    assert page.locator("main p").first.inner_text() == "Found, and holding on another genre: break predictor."
-    table = page.locator("details table").first
+    table = page.locator("details details table").first
     row = dict(zip(table.locator("th").all_inner_texts(), table.locator("td").all_inner_texts()))
     assert (row["block/feature"], row["field"]) == ("0/3", member["field_name"]) and member["field"][0] == 1
     shown = float(row["effect"]), float(row["newline logit"]), float(row["edge shift"].split()[0])

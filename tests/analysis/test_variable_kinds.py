@@ -19,7 +19,7 @@ from analysis.families.power import measure_planted_recall
 from analysis.families.report import build_report
 from analysis.families.serialization import serialize_study
 from analysis.families.study import resolve_token_control
-from analysis.families.verdicts import classify_verdict, format_causal_verdict, format_coverage, format_overview
+from analysis.families.verdicts import classify_verdict, format_causal_verdict, format_coverage
 from analysis.stats.coding import Coding
 from analysis.tasks import WRAPPED, Behaviour, Task
 from dictlearn import Features, UserError
@@ -169,19 +169,21 @@ def test_find_families_names_field_and_scores_task_behaviour(tiny, tmp_path):
     families = [make_word_family("up", 1), make_word_family("down", -1)]
     study = analysis.find_families(Features(dictionary, tiny), families=families, only=["up", "down"], **options)
 
-    assert format_overview(study) == "Found, and holding on another genre: up, down."
+    assert [*map(classify_verdict, study.findings.values())] == ["found", "found"]
     results = json.loads(json.dumps(serialize_study(study), allow_nan=False))
     ((member,),) = [by_family["up"] for by_family in results["dictionaries"].values()]
     assert (member["feature"], member["field"], member["field_width"]) == (1, [4, 0], 2)
     assert str(FamilyMembership("up", member["field"], member["field_name"])) == "up in to the"
     (up,), (down,) = (study.findings[name].causal.values() for name in ("up", "down"))
     assert next(iter(up.ablated)) == up.metric == "up_loss" and up.control.loss.value == 0
+    assert up.patched is None  # The loss does not depend on the labels, so a patch has no predicted direction.
     assert up.ablated.loss.value == -down.ablated.loss.value != 0
     assert (up.confirmed, down.confirmed) == (up.ablated.loss.value > 0, down.ablated.loss.value > 0)
     page_text = str(build_report(study).elements)
     assert "the up loss" in page_text and "newline" not in page_text
 
-    assert "fire 0% as often" in format_causal_verdict(study.findings["up"])
+    assert "fire 0% as often" in format_causal_verdict(study, study.findings["up"])
+    assert "The down family shares 0/1" in format_causal_verdict(study, study.findings["up"])
 
     dictionary.w_enc[0], dictionary.b_enc[0] = dictionary.w_enc[0, 1].clone(), weights[-1]  # All features are members.
     study = analysis.find_families(Features(dictionary, tiny), families=families[0], only="up", **options)

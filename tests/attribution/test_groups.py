@@ -202,6 +202,24 @@ def test_patch_group_matches_clamping_to_source_activations(features, source_has
     assert [unchanged.effect, *unchanged.control_effects] == pytest.approx([0, 0, 0], abs=1e-4)
 
 
+def test_total_effects_count_every_path(features, tmp_path):
+    graphs = [build_graph(features, prompt) for prompt in PROMPTS[:2]]
+    expected = []
+    for graph in graphs:
+        sources, output_count = [*map(graph.get_node_index, graph.groups["early"])], len(graph.outputs)
+        changes = torch.zeros(len(graph.nodes)).index_fill(0, torch.tensor(sources), 1)  # Relative to the activation.
+        for row in sorted(set(range(output_count, len(graph.edges))) - set(sources)):
+            node, activation = graph.nodes[row], graph.activations[row - output_count]
+            decoder = features.dictionary.get_decoder_vectors(node.layer, node.layer, [node.index])
+            changes[row] = graph.edges[row] @ changes / decoder.square().sum() / activation
+        expected.append(float(graph.edges[0] @ changes))
+    graphs[0].save(tmp_path / "graph.safetensors")
+    row = dictlearn.merge_graphs([dictlearn.load_graph(tmp_path / "graph.safetensors"), graphs[1]]).edges.loc[
+        "early", "output"
+    ]
+    assert row.total == pytest.approx(np.mean(expected), rel=1e-3) and row.total != pytest.approx(row.weight, rel=0.1)
+
+
 def test_merge_graphs_matches_t_intervals_of_summed_edges(features):
     graphs = [build_graph(features, prompt) for prompt in PROMPTS]
     graphs[-1].remove_group("late")
@@ -216,7 +234,7 @@ def test_merge_graphs_matches_t_intervals_of_summed_edges(features):
         return sum(float(graph.edges[graph.nodes.index(row), graph.nodes.index(column)]) for row, column in pairs)
 
     for ends in ("early", "late"), ("late", "output"):
-        assert circuit.edges.loc[ends].tolist() == compute_interval([sum_edges(graph, *ends) for graph in graphs])
+        assert circuit.edges.loc[ends].tolist()[:3] == compute_interval([sum_edges(graph, *ends) for graph in graphs])
     late = circuit.groups.loc["late"]
     effects = [dictlearn.ablate_group(graph, "late").effect for graph in graphs[:-1]]
     assert late[["effect", "effect_low", "effect_high"]].tolist() == compute_interval([*effects, 0])

@@ -12,6 +12,7 @@ import pytest
 
 import dictlearn
 from dictlearn.attribution.neuronpedia import serialize_graph
+from dictlearn.features.labels import FamilyMembership
 from dictlearn.graph_viewer.page import write_page
 
 PROMPT = "the value </script><img src=x onerror=alert(1)>\x07 of\nthe"
@@ -210,6 +211,40 @@ def test_groups_take_only_ticked_pins_and_round_trip_through_python(saved, open_
     page.get_by_label("Rename 数 mine").wait_for()
     page.reload()
     assert json.loads(download_file(page, "Save groups"))["supernodes"] == [["数 mine", ticked_id]]
+
+
+def test_redraw_keeps_input_and_group_names_stay_distinct(saved, open_page):
+    page, node_id = open_page(saved.path), saved.groups[0][1]
+    page.locator(f"#pinned [value='{node_id}']").check()
+    page.get_by_label("Group name").fill("\x1b[31mred")
+    click_button(page, "Pin the next 3 by influence")
+    assert page.locator("#pinned :checked").get_attribute("value") == node_id
+    diagram, window = page.locator("#diagram").bounding_box(), page.viewport_size
+    assert diagram["x"] + diagram["width"] <= window["width"] and diagram["height"] <= window["height"]
+    click_button(page, "Group")
+    assert not page.locator("#pinned :checked").count() and not page.get_by_label("Group name").input_value()
+    assert "␛[31mred" in ElementTree.fromstring(download_file(page, "Save SVG")).itertext()
+
+    page.get_by_label("Rename late").fill(GROUP_NAMES[0])
+    page.keyboard.press("Enter")
+    alert = page.get_by_role("alert")
+    assert "already a group" in alert.inner_text() and page.evaluate("scrollY") > 0 <= alert.bounding_box()["y"]
+    groups = json.loads(download_file(page, "Save groups"))["supernodes"]
+    assert [group[0] for group in groups] == [*GROUP_NAMES, "\x1b[31mred"]
+
+
+def test_diagram_gives_the_variable_of_a_field(tiny_run, open_page, tmp_path):
+    features = dictlearn.Features(dictlearn.load(tiny_run / "dictionaries/wcc-64"))
+    features.gather(None, 500)
+    graph = features.attribute(PROMPT, 20)
+    node = graph.nodes[len(graph.outputs)]
+    membership = FamilyMembership("boundary", (0, 9), None, {"token": "", "context": ""}, "characters_remaining")
+    graph.families = features.families = {node.feature: [membership]}
+    graph.set_group("boundary", [node])
+    page = open_page(dictlearn.write_graph_page(features, graph, tmp_path / "graph"))
+    assert "characters remaining 0 to 9" in " ".join(page.locator(".unit text").all_text_contents())
+    click_node(page, graph.node_ids[node])
+    assert "dot product with this feature's decoder" in page.inner_text("#panel")
 
 
 def test_bad_link_or_groups_file_gives_a_message(saved, open_page):

@@ -125,3 +125,30 @@ def test_dashboard_reports_missing_shard_and_unknown_feature(site, open_page, tm
     assert "1.js could not be loaded" in page.get_by_role(
         "alert"
     ).inner_text() and "Feature 0/1" not in page.inner_text("#view")
+
+
+def test_labels_and_families_are_found_and_the_search_is_kept(site, open_page, tmp_path):
+    first, second = dictlearn.Feature(0, 1), dictlearn.Feature(1, 2)
+    names = {first: [ManualLabel(r'after "\n"')], second: [FamilyMembership("line_width", (100, 150))]}
+    write_dashboard(tmp_path, "name", site[1], names)
+    page = open_page(tmp_path / "index.html")
+    page.get_by_label("Search").fill("line_width")
+    assert get_listed_features(page) == [str(second)]
+    page.get_by_label("Match").select_option("label")
+    page.get_by_label("Search").fill(r"\n")
+    assert get_listed_features(page) == [str(first)]
+    page.locator("#view td a").click()
+    page.get_by_role("link", name="Back to the results").click()
+    assert get_listed_features(page) == [str(first)] and page.get_by_label("Search").input_value() == r"\n"
+    page.get_by_role("link", name="All features").click()
+    assert len(get_listed_features(page)) > 1
+    page.get_by_label("Family").select_option("line width")
+    assert get_listed_features(page) == [str(second)]
+
+
+def test_sorted_search_lists_weak_matches_last(site, open_page):
+    page = open_page(site[0], "#?q=e&sort=most+frequent&rows=1000")
+    get_listed_features(page)
+    counts = [text.split()[-4::2] for text in page.locator("#view td:nth-child(2)").all_inner_texts()]
+    is_weak = [2 * int(matching) < int(total) for matching, total in counts]
+    assert is_weak == sorted(is_weak) and set(is_weak) == {False, True}

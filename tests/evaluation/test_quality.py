@@ -241,6 +241,9 @@ def test_eval_reports_labelled_files_and_seeds(tiny_run, tmp_path, open_page, ca
         assert f"No absorption: {first['absorption']['skipped']}." in text
     kls = {block: spliced["kl"] for block, spliced in first["spliced"].items()}
     assert f"worst layer is {max(kls, key=kls.get)} " in page.locator("main p").first.inner_text()
+    headline = page.locator("main p").first.inner_text()
+    assert f"on average over {len(kls)} separate blocks" in headline and "“marks.csv, last token”, probes" in headline
+    assert page.locator("figcaption").first.inner_text().startswith("KL by layer")
     assert wait_for_plot(page, "KL by layer").evaluate("plot => plot.data[0].y") == pytest.approx([*kls.values()], 1e-3)
     plots = [wait_for_plot(page, caption) for caption in ("KL by layer", "Sparsity against KL", "probing: context")]
     plots.append(page.locator("figure", has_text="Firing rates").last.locator(".plot"))

@@ -264,3 +264,16 @@ def test_intervention_is_reusable_and_gradients_work_in_inference_mode(tiny):
     with torch.inference_mode():
         inference_values = features.gradients(TEXT, 7).values
     assert torch.equal(inference_values, features.gradients(TEXT, 7).values)
+
+
+@pytest.mark.parametrize("method", ["clamp", "steer"])
+def test_amounts_by_token_equal_edits_at_positions(tiny, method):
+    features = make_features(tiny)
+    edit, amounts = getattr(features, method), torch.full((1, len(features.token_ids(TEXT))), torch.nan)
+    amounts[0, 2], amounts[0, 4] = 5, 9
+    with edit({(0, 3): 5.0}, at=2), edit({(0, 3): 9.0}, at=4):
+        expected = features.logits(TEXT)
+    with edit({(0, 3): amounts}):
+        assert_close(features.logits(TEXT), expected)
+    with pytest.raises(UserError, match="one amount for each"), edit({(0, 3): amounts[:, 1:]}):
+        features.logits(TEXT)
