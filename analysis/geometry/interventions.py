@@ -13,7 +13,7 @@ from dictlearn.stats.controls import CONTROL_COUNT, find_worst_control
 from dictlearn.stats.intervals import Estimate
 from dictlearn.toolkit import HookPoint, Intervention
 
-from ..data.activation_store import INTERVENTION_TOKENS, ActivationStore
+from ..data.activation_store import ActivationStore
 from ..data.behaviours import Behaviour, Labels, Predictions
 from ..data.labelling import select_tokens
 from ..data.tasks import where
@@ -23,7 +23,7 @@ from ..stats.means import compute_principal_components
 from ..stats.patching import Patcher, PatchEvidence, create_patch_test
 from ..stats.readout import quantize_labels
 
-PROMPT_COUNT, PATCHED_TOKENS = 16, 2
+PROMPT_COUNT, PATCHED_TOKENS, SHIFT_TOKENS = 16, 2, 2048
 TARGETS, MAX_UNORDERED_TARGETS = 8, 12
 
 
@@ -112,9 +112,14 @@ def create_subspace_patchers(
 def patch_subspace(
     model: LanguageModel, site: HookPoint, variable: Axis, split: ActivationStore, values: np.ndarray, means: np.ndarray
 ) -> PatchEvidence | None:
-    """Run the families' patching test on the curve's principal subspace. Return None if it has no prediction."""
+    """Run the families' patching test on the curve's principal subspace, if the variable has a `Shift`.
+
+    For other variables, `patch_means` measures whether a patch favours its value's answer.
+    """
+    if variable.label not in variable.task.shifts:
+        return None
     patchers = create_subspace_patchers(model, site, variable, values, means)
-    test = create_patch_test(model, split.documents, INTERVENTION_TOKENS, variable, variable.task)
+    test = create_patch_test(model, split.documents, SHIFT_TOKENS, variable, variable.task)
     return test.compare_with_controls(patchers["subspace"], [patchers["random"]]) if test else None
 
 
