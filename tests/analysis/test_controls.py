@@ -7,10 +7,14 @@ import pytest
 
 import analysis
 from analysis.commands import run_analysis
+from analysis.data.activation_store import ActivationStore
+from analysis.data.labelling import generate_batches
 from analysis.families.verdicts import format_headline
+from analysis.stats.readout import measure_layer_coding
+from analysis.tasks import WRAPPED
 from dictlearn import Features, LanguageModel
 from dictlearn.text.corpus import open_corpus
-from dictlearn.toolkit import DEFAULT_WRAP_WIDTHS, wrap_text
+from dictlearn.toolkit import DEFAULT_WRAP_WIDTHS, HookPoint, wrap_text
 from support import ROOT, generate_control_texts, start_python, wait_for_exit, write_rows
 
 DATA_DIRECTORY, RECIPE_PATH = ROOT / "tests/data", ROOT / "recipes/control_model.py"
@@ -35,6 +39,15 @@ def test_find_families_confirms_four_families_in_control_model(tmp_path):
     study = run_control_study("control", 7, tmp_path)
     assert list_verdicts(study) == [[True]] * 4
     assert study.findings["character_count"].summaries[DICTIONARY].coverage >= 0.9
+
+    # The geometry judges a variable's coding by the same rule, so it gives the same answer on other text.
+    model, layers = LanguageModel.load(str(DATA_DIRECTORY / "control/model-made-for-the-purpose")), [0, 1, 2, 3]
+    passages = [(text, source) for source, text in enumerate(generate_control_texts(160, 240, 0.85, 8))]
+    halves = (generate_batches(model, WRAPPED, passages[start::2], 10_000) for start in (0, 1))
+    splits = [ActivationStore(model, half, [*map(HookPoint, layers)], "text") for half in halves]
+    count = study.findings["character_count"]
+    layer, coding = measure_layer_coding(count.family.axis, splits, layers)
+    assert (layer, coding.kind) == (count.coding_layer, count.coding.kind)
 
 
 def test_find_families_finds_no_break_predictor_in_twin_model(tmp_path):

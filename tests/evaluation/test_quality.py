@@ -19,8 +19,11 @@ from dictlearn.evaluation.agreement import compute_correlation_samples, measure_
 from dictlearn.evaluation.concepts import Skipped, build_context_dataset, build_labelled_dataset
 from dictlearn.evaluation.labelled_files import LabelledTexts, read_labelled_texts
 from dictlearn.evaluation.probing import ProbingTask, compute_auc_samples, project_principal_components
+from dictlearn.evaluation.quality import FeatureQuality
+from dictlearn.evaluation.quality_report import add_quality_details, add_quality_overview
 from dictlearn.evaluation.representations import RandomFeatures, SiteFeatures, represent_dataset
 from dictlearn.model.language_model import LanguageModel
+from dictlearn.pages import Page, to_json_value
 from dictlearn.stats.intervals import Bootstrap
 from support import create_random_dictionary, read_prose, wait_for_plot
 
@@ -99,6 +102,22 @@ def test_absorption_recovers_planted_fraction(absorbed_fraction):
     assert abs(result.absorption.value - absorbed_fraction) <= result.absorption.margin < 0.05
     assert [entry.main_features for entry in result.letters.values()] == [[0], [1], [2], [3]]
     assert result.main_f1.value == pytest.approx(2 * (1 - absorbed_fraction) / (2 - absorbed_fraction), abs=0.03)
+
+
+def test_page_shows_absorption_overall_and_by_letter(tmp_path, open_page):
+    letters, activations, acts, decoders = plant_letters(0.3)
+    result = FirstLetterProbe(activations, letters).measure_absorption(acts, decoders.__getitem__)
+    report, quality = Page("Absorption"), FeatureQuality("resid@1", absorption=result)
+    add_quality_overview(report, {"sae": quality})
+    add_quality_details(report, quality)
+    report.write(tmp_path / "report.html")
+    page, saved = open_page(tmp_path / "report.html"), to_json_value(result, 17)
+    page.get_by_text("Absorption by letter").click()
+    page.locator("details td").first.wait_for()
+    expected = [
+        "{value:.3f} ± {error:.3f}".format(**entry["absorption"]) for entry in (saved, *saved["letters"].values())
+    ]
+    assert page.locator("td:nth-child(3)").all_inner_texts() == expected and len(expected) == 5
 
 
 def test_absorption_ignores_split_and_missing_letter_features():
