@@ -1,4 +1,4 @@
-# Early and late blocks of pythia-160m, on prose and on repeated sentences: python recipes/repeated_text.py --out runs/text
+# Early and late blocks of pythia-160m, on prose and on repeated sentences. docs/results.md has the commands.
 model:
   name: EleutherAI/pythia-160m
   layers: [1, 3, 5, 8, 10, 11]

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from .findings import FamilyResult, Study
-from .verdicts import classify_verdict, find_shared_members, format_title, select_best_dictionary
+from .verdicts import classify_verdict, format_title, select_best_dictionary
 
 MAX_MAIN_COUNT = 4
 SPLIT_TITLES = {
@@ -19,7 +19,7 @@ def select_main_names(study: Study) -> list[str]:
     return [name for name in study.catalog.main_names if name in study.findings] or [*study.findings][:MAX_MAIN_COUNT]
 
 
-def _format_confirmation(study: Study, findings: FamilyResult, name: str) -> str:
+def _format_confirmation(findings: FamilyResult, name: str) -> str:
     if not (causal := findings.causal.get(name)):
         return "not tested"
     text = {True: "yes", False: "no", None: "no control"}[causal.confirmed]
@@ -27,8 +27,7 @@ def _format_confirmation(study: Study, findings: FamilyResult, name: str) -> str
     if causal.patched and causal.patched.distance and shift:
         distance, predicted = causal.patched.distance, causal.patched.predicted_distance
         text += f": {shift.subject} moves {distance:z.1f} of {predicted:g} {shift.unit}"
-    shared_titles = find_shared_members(study, findings, name)
-    return text + f" (shares features with {', '.join(shared_titles)})" * bool(shared_titles)
+    return text
 
 
 def _format_splits(study: Study, findings: FamilyResult, name: str) -> str:
@@ -49,7 +48,7 @@ def _build_row(study: Study, findings: FamilyResult) -> dict[str, str]:
         cells = [
             f"{len(members)} in {name}",
             holding if any(member.is_transfer_tested for member in members) else "not tested",
-            _format_confirmation(study, findings, name),
+            _format_confirmation(findings, name),
             _format_splits(study, findings, name),
         ]
     columns = "found", "hold on other text", "confirmed", "from size to size"
