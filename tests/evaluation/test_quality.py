@@ -99,7 +99,7 @@ def plant_letters(absorbed_fraction):
 def test_absorption_recovers_planted_fraction(absorbed_fraction):
     letters, activations, acts, decoders = plant_letters(absorbed_fraction)
     result = FirstLetterProbe(activations, letters).measure_absorption(acts, decoders.__getitem__)
-    assert abs(result.absorption.value - absorbed_fraction) <= result.absorption.margin < 0.05
+    assert abs(result.absorption.value - absorbed_fraction) <= result.absorption.error < 0.05
     assert [entry.main_features for entry in result.letters.values()] == [[0], [1], [2], [3]]
     assert result.main_f1.value == pytest.approx(2 * (1 - absorbed_fraction) / (2 - absorbed_fraction), abs=0.03)
 
