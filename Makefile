@@ -52,7 +52,8 @@ study-%: runs/%/text.jsonl
 	  --data.source $< --out runs/$*/run
 	$(BIN)/python -m analysis.feature_families runs/$*/run --text $< --only character_count line_width --causal-tokens 12k
 
-PYTEST = $(BIN)/python -m pytest --quiet --numprocesses 2 --no-loadscope-reorder
+# One thread a worker: the idle BLAS threads of one worker spin on the core of the other.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 --no-loadscope-reorder --durations 20
 
 test: install
 	$(PYTEST) --dist loadfile -m "not slow"

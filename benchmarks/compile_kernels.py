@@ -3,11 +3,13 @@
 python -m benchmarks.compile_kernels
 """
 
+import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from itertools import product
+from concurrent.futures import ProcessPoolExecutor
+from itertools import chain, product
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
@@ -153,19 +155,22 @@ def measure_resources(
     }
 
 
-def main() -> None:
+def check_architecture(arch: int | str) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return the resources of each configuration on `arch`, and the titles of those that fail the check."""
     rows, failures = [], []
-    for arch, max_shared_bytes in MAX_SHARED_BYTES.items():
-        configs = {str(config[1:]): config for config in list_configs(arch)}  # Some variants have equal settings.
-        for title, kernel, pointer_types, constants, uses_tensor_cores in configs.values():
-            usage = measure_resources(kernel, pointer_types, constants, arch)
-            rows.append({"kernel": title, "arch": arch, **usage})
-            if (
-                usage["spilled bytes"]
-                or usage["shared bytes"] > max_shared_bytes
-                or usage["tensor cores"] != uses_tensor_cores
-            ):
-                failures.append(f"{title} on {arch}")
+    configs = {str(config[1:]): config for config in list_configs(arch)}  # Some variants have equal settings.
+    for title, kernel, pointer_types, constants, uses_tensor_cores in configs.values():
+        usage = measure_resources(kernel, pointer_types, constants, arch)
+        rows.append({"kernel": title, "arch": arch, **usage})
+        exceeds_memory = usage["spilled bytes"] or usage["shared bytes"] > MAX_SHARED_BYTES[arch]
+        if exceeds_memory or usage["tensor cores"] != uses_tensor_cores:
+            failures.append(f"{title} on {arch}")
+    return rows, failures
+
+
+def main() -> None:
+    with ProcessPoolExecutor(min(len(MAX_SHARED_BYTES), os.cpu_count() or 1)) as pool:
+        rows, failures = ([*chain(*parts)] for parts in zip(*pool.map(check_architecture, MAX_SHARED_BYTES)))
     print(format_table(rows))
     if failures:
         sys.exit("spills, too much shared memory or the wrong arithmetic units: " + "; ".join(failures))

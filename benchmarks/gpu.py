@@ -1,4 +1,4 @@
-"""Run every GPU check and benchmark from a clone, without network access, in under 15 minutes.
+"""Run every GPU check and benchmark from a clone, without network access, in under 14 minutes.
 
 Each part runs in subprocesses with a timeout, so a failure does not stop the others. Output is streamed to --out.
 """
@@ -62,7 +62,7 @@ def list_parts(
     peers += ["--model", model or "random:pythia-70m", "--text", installed_source, "--features", "16384", "--l0", "60"]
     peers += ["--tokens", "20M", "--batch", "4096", "--rate", "2e-3", "--fractions", "0.1", "0.2", "0.4", "1"]
     return {
-        "peers": CommandGroup(300, [peers]),
+        "peers": CommandGroup(240, [peers]),
         "checks": CommandGroup(130, [*checks, ["benchmarks.two_ranks"]]),
         "runs": CommandGroup(130, [["benchmarks.whole_run"]]),
         "autoencoder-step": CommandGroup(80, [[*step, "gpu-tiny", "gpu-layer"]]),

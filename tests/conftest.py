@@ -6,8 +6,6 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 import dictlearn
 from support import PYTHIA, read_prose, tiny_model, tiny_tokenizer, write_rows
@@ -85,6 +83,7 @@ def browser():
 def open_page(browser):
     """A function that opens a local page offline. A script error, a dialog or a network request fails the test."""
     context, violations = browser.new_context(offline=True, viewport={"width": 1200, "height": 900}), []
+    context.set_default_timeout(120_000)  # A 3D plot is drawn in software, beside the other test worker.
 
     def open_page(path, anchor=""):
         page = context.new_page()

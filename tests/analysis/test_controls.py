@@ -67,7 +67,7 @@ def test_find_families_finds_no_break_predictor_in_twin_model(tmp_path):
 @pytest.mark.parametrize("name", PREDICTABLE_FRACTIONS)
 @pytest.mark.parametrize("seed", FRESH_SEEDS)
 def test_find_families_finds_expected_families_on_fresh_text(name, seed, tmp_path):
-    study = run_control_study(name, seed, tmp_path)
+    study = run_control_study(name, seed, tmp_path, causal_tokens=300)  # Membership does not depend on interventions.
     assert [bool(study.members(family)) for family in MAIN_FAMILIES] == [True, True, True, name == "control"]
     assert name == "control" or study.findings["break_predictor"].power.enough_text
 
@@ -88,7 +88,8 @@ def test_python_api_matches_command_output(tmp_path):
     assert len(study.table()) == len(saved_members) > 0
     geometry = analysis.measure_geometry(features, study=study, text=text, layers=[2], tokens=12_000)
     assert geometry.table().set_index("variable").best_r2["character_count"] > 0.4
-    assert geometry.variables["character_count"].patched.confirmed
+    patched = geometry.variables["characters_remaining"].patched
+    assert patched.confirmed and patched.distance.value > patched.predicted_distance / 4
     assert geometry.variables["line_width"].overlay.names == [*map(str, study.members("line_width"))]
 
 
