@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from itertools import islice
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -90,6 +91,10 @@ def main() -> None:
     def generate_text() -> str | list[str]:
         return features.generate(next(prompts), NEW_TOKEN_COUNT, min_new_tokens=NEW_TOKEN_COUNT)
 
+    def save_activations(pool: bool) -> None:
+        with TemporaryDirectory() as directory:
+            features.save_activations(texts, directory, pool)
+
     def compute_logits() -> Tensor:
         return features.logits(next(prompts))
 
@@ -112,6 +117,8 @@ def main() -> None:
         (f"read, {len(activations.masked):,} tokens", 2, partial(features.read, texts), partial(baseline, batches)),
         ("its tokens()", 3, activations.tokens),
         ("its table()", 3, activations.table),
+        ("save_activations", 3, partial(save_activations, pool=False), partial(baseline, batches)),
+        ("save_activations, pooled", 3, partial(save_activations, pool=True), partial(baseline, batches)),
         (f"steer and generate {NEW_TOKEN_COUNT} tokens", 15, partial(call_with, steer, generate_text), generate_text),
         ("ablate, steer, clamp and generate", 15, partial(call_with, intervene, generate_text), generate_text),
         ("ablate at one position, logits", 50, partial(call_with, ablate, compute_logits), compute_logits),

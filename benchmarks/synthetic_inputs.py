@@ -12,6 +12,7 @@ from dictlearn.text.corpus import open_corpus
 
 # Each shape is (transformers model type, layers, d_model, MLP width, attention heads).
 MODEL_SHAPES = {
+    "minimal": ("gpt_neox", 1, 16, 32, 1),
     "tiny": ("gpt_neox", 2, 64, 256, 2),
     "pythia-70m": ("gpt_neox", 6, 512, 2048, 8),
     "pythia-410m": ("gpt_neox", 24, 1024, 4096, 16),

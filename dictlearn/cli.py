@@ -79,6 +79,11 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", choices=["auto", "cpu", "triton", "dense"], help="of the kernels")
 
 
+def _add_dictionary_flags(parser: argparse.ArgumentParser) -> None:
+    _add_model_flags(parser)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="to hold dictionaries in")
+
+
 def add_reading_flags(parser: argparse.ArgumentParser, tokens: int | None, text: str) -> None:
     """Add the flags of every command that runs a model over text.
 
@@ -93,8 +98,43 @@ def add_reading_flags(parser: argparse.ArgumentParser, tokens: int | None, text:
     parser.add_argument(
         "--tokens", type=parse_positive_int, default=tokens, help=f"most tokens to read (default: {tokens or '100k'})"
     )
-    _add_model_flags(parser)
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="to hold dictionaries in")
+    _add_dictionary_flags(parser)
+
+
+def _add_document_commands(add_command: Callable[[object, str, str], argparse.ArgumentParser]) -> None:
+    def add_document_command(name: str, description: str) -> argparse.ArgumentParser:
+        sub = add_command(_defer_import(f"document_commands:run_{name}"), name, description)
+        sub.add_argument("dictionary", metavar="DICTIONARY")
+        sub.add_argument("--column", help="the column of a file or dataset that holds the text")
+        sub.add_argument("--tokens", type=parse_positive_int, help="read a random sample of this size; default: all")
+        _add_dictionary_flags(sub)
+        return sub
+
+    source_help = "a file, directory, glob or dataset, or the output of `dictlearn activations`"
+    sub = add_document_command("activations", "write the feature activations of a corpus as Parquet")
+    sub.add_argument("--text", required=True, metavar="SOURCE", help="a file, directory, glob or dataset")
+    sub.add_argument("--out", required=True, metavar="DIR")
+    sub.add_argument("--pool", action="store_true", help="one row for each document and feature")
+
+    sub = add_document_command("search", "find the documents of a feature, or the features of a concept")
+    query = sub.add_mutually_exclusive_group(required=True)
+    query.add_argument("--feature", metavar="BLOCK/INDEX", help="list the documents of --text in which it fires most")
+    query.add_argument("--examples", nargs="+", metavar="SENTENCE", help="list the features that fire on these")
+    query.add_argument("--example-file", metavar="SOURCE", help=f"likewise for {source_help}")
+    contrast = sub.add_mutually_exclusive_group()
+    contrast.add_argument("--counterexamples", nargs="+", metavar="SENTENCE", help="similar, but without the concept")
+    contrast.add_argument("--counterexample-file", metavar="SOURCE")
+    sub.add_argument("--text", metavar="SOURCE", help=source_help)
+    sub.add_argument("--by", default="activation", choices=["activation", "count", "sum"], help="to rank documents by")
+    sub.add_argument("--count", type=parse_positive_int, default=10, help="results to list (default: 10)")
+
+    sub = add_document_command("compare", "find the features that tell two sets of documents apart")
+    sub.add_argument("first", metavar="FIRST", help=source_help)
+    sub.add_argument("second", metavar="SECOND")
+    sub.add_argument("--out", required=True, metavar="DIR")
+    sub.add_argument(
+        "--control-length", action=argparse.BooleanOptionalAction, default=True, help="hold documents' length fixed"
+    )
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -163,6 +203,8 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("dictionary", metavar="DICTIONARY")
     sub.add_argument("--out", metavar="FILE", help="default: in the records directory of its run")
     add_reading_flags(sub, None, "the held-out part of the run's own corpus")
+
+    _add_document_commands(add_command)
 
     sub = add_command(
         _defer_import("labelling.command:main"), "label", "give features short labels, with scores on held-out text"

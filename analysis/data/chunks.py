@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import pickle
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from tempfile import TemporaryFile
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+
+from dictlearn.storage.spools import Spool
 
 from .behaviours import Labels
 from .variables import get_label_values
@@ -42,6 +40,14 @@ class FeatureChunk(NamedTuple):
         )
 
 
+def count_activations(chunks: Iterable[FeatureChunk], label: str, column_count: int) -> np.ndarray:
+    """Count the nonzero activations of each column on the tokens that have `label`. Return [column_count]."""
+    return sum(
+        (np.bincount(chunk.filter_by_label(label).acts.indices, minlength=column_count) for chunk in chunks),
+        np.zeros(column_count),
+    )
+
+
 def concatenate_chunks(chunks: Sequence[FeatureChunk]) -> FeatureChunk:
     offsets = np.cumsum([0] + [chunk.document[-1] + 1 for chunk in chunks])
     return FeatureChunk(
@@ -52,12 +58,12 @@ def concatenate_chunks(chunks: Sequence[FeatureChunk]) -> FeatureChunk:
     )
 
 
-class ChunkSpool(AbstractContextManager):
-    """Chunks on disk that can be iterated repeatedly. The file is anonymous, so only this process can read it."""
+class ChunkSpool(Spool[FeatureChunk]):
+    """Merges `parts` into chunks of about `CHUNK_TOKENS` tokens."""
 
     def __init__(self, parts: Iterable[FeatureChunk]) -> None:
-        self.file = TemporaryFile()  # noqa: SIM115
-        self.token_count, self.document_count, self.chunk_count = 0, 0, 0
+        super().__init__()
+        self.token_count, self.document_count = 0, 0
         pending: list[FeatureChunk] = []
         for part in parts:
             # The last part is always merged into a chunk, so that no chunk has too few documents to shuffle.
@@ -71,18 +77,6 @@ class ChunkSpool(AbstractContextManager):
 
     def _write_chunk(self, parts: list[FeatureChunk]) -> None:
         chunk = concatenate_chunks(parts)
-        pickle.dump(chunk, self.file, pickle.HIGHEST_PROTOCOL)
+        self.append(chunk)
         self.token_count += len(chunk.document)
         self.document_count += int(chunk.document[-1]) + 1
-        self.chunk_count += 1
-
-    def __iter__(self) -> Iterator[FeatureChunk]:
-        offset = 0
-        for _ in range(self.chunk_count):
-            self.file.seek(offset, os.SEEK_SET)
-            chunk = pickle.load(self.file)
-            offset = self.file.tell()
-            yield chunk
-
-    def __exit__(self, *_: object) -> None:
-        self.file.close()

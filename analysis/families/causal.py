@@ -38,14 +38,6 @@ class CausalEvidence(NamedTuple):
     strongest_steered: InterventionEffect | None = None  # with its peak activation added
 
 
-def count_activations(chunks: Iterable[FeatureChunk], label: str, column_count: int) -> np.ndarray:
-    """Count the nonzero activations of each column on the tokens that have `label`. Return [column_count]."""
-    return sum(
-        (np.bincount(chunk.filter_by_label(label).acts.indices, minlength=column_count) for chunk in chunks),
-        np.zeros(column_count),
-    )
-
-
 def sample_frequency_matched_controls(
     members: Sequence[int], excluded: Iterable[int], counts: np.ndarray, columns: FeatureColumns
 ) -> list[list[int]]:

@@ -6,15 +6,17 @@ reach the same effect sizes, and must agree with that fit better than shuffled d
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
+from dictlearn.progress import ProgressBar
 from dictlearn.stats.intervals import Jackknife
 
-from ..data.chunks import FeatureChunk
+from ..data.chunks import FeatureChunk, count_activations
 from ..data.tasks import EffectProbe
 from ..stats.regression import DesignMatrix, FeatureSums
 from ..stats.significance import run_significance_tests
@@ -26,6 +28,7 @@ MIN_UNIQUE_EFFECT = 0.005  # controlling for any one confound
 MIN_ACTIVATION_COUNT = 20
 MIN_AGREEMENT = 0.7  # the correlation between the tuning curves of two splits
 FALSE_DISCOVERY_RATE = 0.05
+BLOCK_SIZE = 1 << 15  # features that are screened together; each takes several KB
 NEAR_MISS_COUNT = 3  # non-members reported for each dictionary
 
 
@@ -140,16 +143,64 @@ def score_near_miss(family: Family, effect: Any, extra: Any) -> Any:
     return effect * np.clip(extra / test.minimum, 0, 1) ** 2 if (test := family.extra_test) else effect
 
 
-def _build_shortlist(family: Family, effects: Effects, column_ranges: Sequence[range]) -> set[int]:
-    """Return the columns that pass on the discovery split, and each dictionary's highest-scoring near misses."""
-    passing = _find_passing_columns(family, effects)
-    scores = score_near_miss(family, effects.effect, effects.extra and effects.extra.value)
-    scores = scores * (effects.activation_counts >= MIN_ACTIVATION_COUNT)
-    scores[passing] = -np.inf
-    near_misses = [
-        span[index] for span in column_ranges for index in np.argsort(-scores[span.start : span.stop])[:NEAR_MISS_COUNT]
-    ]
-    return {*passing, *near_misses}
+class Shortlist(NamedTuple):
+    """The features that are worth testing further. Each array has one entry for each of `columns`."""
+
+    columns: np.ndarray  # ascending
+    sums: list[FeatureSums]  # of the discovery and the confirmation split
+    extra_p_values: np.ndarray  # of the extra test on the confirmation split; 0 if there is none
+    is_eligible: np.ndarray  # False if it passes only on the confirmation split, and is kept to measure stability
+    tuned_columns: list[int]  # of all the screened features, as in `SearchResult`
+
+
+def _screen_features(
+    family: Family,
+    designs: Sequence[DesignMatrix],
+    splits: Sequence[Iterable[FeatureChunk]],
+    column_ranges: Sequence[range],
+    columns: np.ndarray,
+) -> Shortlist:
+    """Return those of `columns` that pass on a split, and each dictionary's highest-scoring near misses."""
+    subset = None if len(columns) == column_ranges[-1].stop else columns
+    sums = [design.accumulate_sums(chunks, subset) for design, chunks in zip(designs[:2], splits)]
+    discovered, confirmed = (measure_effects(family, *args, subset) for args in zip(designs, sums, splits))
+    eligible = _find_passing_columns(family, discovered)
+    scores = score_near_miss(family, discovered.effect, discovered.extra and discovered.extra.value)
+    scores = scores * (discovered.activation_counts >= MIN_ACTIVATION_COUNT)
+    scores[eligible] = -np.inf
+    for span in column_ranges:
+        start, stop = np.searchsorted(columns, [span.start, span.stop])
+        eligible += (start + np.argsort(-scores[start:stop], kind="stable")[:NEAR_MISS_COUNT]).tolist()
+    kept = np.array(sorted({*eligible, *_find_passing_columns(family, confirmed)}), int)
+    return Shortlist(
+        columns=columns[kept],
+        sums=[FeatureSums(*(array[..., kept] for array in arrays)) for arrays in sums],
+        extra_p_values=confirmed.extra.p_value[kept] if confirmed.extra else np.zeros(len(kept)),
+        is_eligible=np.isin(kept, eligible),
+        tuned_columns=columns[discovered.effect >= family.least_effect].tolist(),
+    )
+
+
+def _build_shortlist(
+    family: Family,
+    designs: Sequence[DesignMatrix],
+    splits: Sequence[Iterable[FeatureChunk]],
+    column_ranges: Sequence[range],
+) -> Shortlist:
+    """Screen all features. Large dictionaries are screened in blocks, and then the blocks' shortlists together."""
+    screen, column_count = partial(_screen_features, family, designs, splits, column_ranges), column_ranges[-1].stop
+    if column_count <= BLOCK_SIZE:
+        return screen(np.arange(column_count))
+    # A feature that is active too rarely on both splits cannot pass, and one that is never active cannot be tuned.
+    counts = [count_activations(chunks, family.axis.label, column_count) for chunks in splits[:2]]
+    is_screened = (counts[0] > 0) | (counts[1] >= MIN_ACTIVATION_COUNT)
+    for span in column_ranges:
+        is_screened[span[:NEAR_MISS_COUNT]] = True
+    columns = np.flatnonzero(is_screened)
+    blocks = np.split(columns, range(BLOCK_SIZE, len(columns), BLOCK_SIZE))
+    shortlists = [screen(block) for block in ProgressBar(f"Screening for {family.name}", blocks, unit="block")]
+    merged = screen(np.concatenate([shortlist.columns for shortlist in shortlists]))
+    return merged._replace(tuned_columns=[column for shortlist in shortlists for column in shortlist.tuned_columns])
 
 
 def _measure_evidence(
@@ -235,25 +286,17 @@ def search_family(
         tested: The false discovery rate is controlled as if each dictionary had at least this many features.
     """
     designs = [DesignMatrix(family.terms, chunks) for chunks in splits]
-    full_sums = [design.accumulate_sums(chunks) for design, chunks in zip(designs[:2], splits)]
-    discovered, confirmed = (measure_effects(family, *args) for args in zip(designs, full_sums, splits))
-    shortlist = _build_shortlist(family, discovered, column_ranges)
-    # Features that pass only on the confirmation split cannot be members. They are kept to measure stability.
-    columns = np.array(sorted({*shortlist, *_find_passing_columns(family, confirmed)}), int)
-    sums = [
-        *(FeatureSums(*(array[..., columns] for array in arrays)) for arrays in full_sums),
-        designs[2].accumulate_sums(splits[2], columns),
-    ]
+    shortlist = _build_shortlist(family, designs, splits, column_ranges)
+    columns = shortlist.columns
+    sums = [*shortlist.sums, designs[2].accumulate_sums(splits[2], columns)]
     unit_effects = [probe(family.axis.label, column) for column in columns.tolist()]
     evidence = [
         _measure_evidence(family, *args[:2], columns, args[2], unit_effects) for args in zip(designs, splits, sums)
     ]
 
-    p_values = np.ones(len(discovered.activation_counts))  # a feature that was not shortlisted still counts as tested
-    p_values[columns] = run_significance_tests(designs[:2], sums[:2], splits[1], columns)
-    if confirmed.extra:
-        p_values = np.maximum(p_values, confirmed.extra.p_value)
-    p_values[[column for column in columns if column not in shortlist]] = 1
+    p_values = np.ones(column_ranges[-1].stop)  # a feature that was not shortlisted still counts as tested
+    measured = np.maximum(run_significance_tests(designs[:2], sums[:2], splits[1], columns), shortlist.extra_p_values)
+    p_values[columns] = np.where(shortlist.is_eligible, measured, 1)
     q_values = np.concatenate(
         [
             stats.false_discovery_control(np.r_[p_values[span], np.ones(max(0, tested - len(span)))])[: len(span)]
@@ -264,8 +307,7 @@ def search_family(
         _build_candidate(family, evidence, index, column, float(p_values[column]), q_values[column])
         for index, column in enumerate(columns.tolist())
     ]
-    tuned_columns = np.flatnonzero(discovered.effect >= family.least_effect).tolist()
-    return SearchResult(candidates, designs[1].token_count, tuned_columns)
+    return SearchResult(candidates, designs[1].token_count, shortlist.tuned_columns)
 
 
 def apply_exclusions(families: Sequence[Family], searches: dict[str, SearchResult]) -> None:

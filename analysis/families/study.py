@@ -16,7 +16,7 @@ from dictlearn.cli import ProgressBar, report_wait
 from dictlearn.features.columns import FeatureColumns
 from dictlearn.toolkit import DictionaryGroup
 
-from ..data.chunks import ChunkSpool, FeatureChunk
+from ..data.chunks import ChunkSpool, FeatureChunk, count_activations
 from ..data.encoding import build_label_chunks, encode_batches
 from ..data.labelling import (
     LabelledSequence,
@@ -34,7 +34,6 @@ from ..stats.regression import is_determined_by_token
 from ..stats.similarity import compute_cosines
 from .causal import (
     INTERVENTION_PASS_COUNT,
-    count_activations,
     measure_causal_effects,
     patch_family,
     sample_frequency_matched_controls,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..dictionary.serialization import read_spec
 from ..errors import CorruptFileError, UserError
 from ..features import matching
 from ..features.collection import DictionaryGroup, LoadOptions, bind_to_model, open_dictionary, open_model
+from ..features.gathering import GatheringJob
 from ..features.held_out_text import HeldOutText, TextSources
 from ..features.ids import Feature, FeatureLike
 from ..features.labels import (
@@ -34,10 +36,12 @@ from ..features.labels import (
 )
 from ..features.matching import Matches
 from ..features.record import Record
-from ..features.records import Records, collect_records, load_records, locate_records
+from ..features.record_files import locate_records
+from ..features.records import Records
 from ..model.tokens import TokenizedSequence
 from ..storage.outputs import require_writable
 from ..storage.run_directory import ResultFile
+from .documents import DocumentMethods
 from .interventions import InterventionMethods
 from .prompts import Prompt
 
@@ -46,7 +50,7 @@ logger = logging.getLogger(__name__)
 RECORD_TOKENS, MATCH_TOKENS, GRAPH_NODES = 100_000, 30_000, 1000
 
 
-class Features(InterventionMethods):
+class Features(InterventionMethods, DocumentMethods):
     """A dictionary bound to its language model, to read, inspect and intervene on its features.
 
     A feature is identified by (block, index) or "block/index". A prompt is a text or a list of chat messages, which is
@@ -165,7 +169,7 @@ class Features(InterventionMethods):
         """
         if self.model.interventions.active:
             raise UserError("records describe the unmodified model; call gather() outside the intervention context")
-        self.records = collect_records(self.model, self.dictionary, *self.unseen(text, column, tokens), tokens)
+        self.records = GatheringJob(self.model, self.dictionary, partial(self.unseen, text, column, tokens)).run(tokens)
         return self.records
 
     @property
@@ -189,7 +193,7 @@ class Features(InterventionMethods):
         Args:
             path: A file that `Records.save` wrote for this dictionary. Another dictionary's file raises UserError.
         """
-        self.records = load_records(Path(path).expanduser(), self.model, self.dictionary)
+        self.records = Records.load(Path(path).expanduser(), self.model, self.dictionary)
         return self.records
 
     @cached_property
@@ -272,3 +276,8 @@ class Features(InterventionMethods):
         other_dictionary = Features(other.dictionary if isinstance(other, Features) else other, self.model).dictionary
         batches, _ = self.unseen(text, column, tokens)
         return matching.match_features(self.model, self.dictionary, other_dictionary, batches)
+
+
+def open_features(arguments: argparse.Namespace) -> Features:
+    """Open the dictionary and the model that a command's arguments name."""
+    return Features(arguments.dictionary, arguments.model, **LoadOptions.from_arguments(arguments)._asdict())

@@ -13,8 +13,11 @@ from ..dictionary.spec import DictionarySpec
 from ..errors import UserError
 from ..features import activations
 from ..features.activations import Activations, Token
-from ..features.generation import generate_texts
+from ..features.generation import generate_ids
+from ..features.ids import Feature
 from ..features.inputs import tokenize_prompt, tokenize_prompts
+from ..features.labels import Label
+from ..features.records import Records
 from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence
 
@@ -36,6 +39,8 @@ class PromptMethods:
     model: LanguageModel
     dictionary: Dictionary
     spec: DictionarySpec
+    records: Records
+    labels: dict[Feature, list[Label]]
 
     def token_ids(self, text: Prompt) -> list[int]:
         """Return the model's input for a text or a chat, BOS included. All positions are indices into this list."""
@@ -132,5 +137,6 @@ class PromptMethods:
         Returns:
             The generated text, without the prompt. If `num_return_sequences` is above 1, a list of that many texts.
         """
-        texts = generate_texts(self.model, self._tokenize_nonempty(prompt).ids, max_new_tokens, options)
+        rows = generate_ids(self.model, self._tokenize_nonempty(prompt).ids, max_new_tokens, options)
+        texts = [self.model.tokens.decode(row, continuing=True).text for row in rows]
         return texts if len(texts) > 1 else texts[0]

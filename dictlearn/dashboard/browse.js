@@ -1,21 +1,12 @@
-// Data arrives through script elements, because a page opened from disk may not fetch files.
 // The whole state is in the address: #3/17 is a feature, and #?q=the&sort=rate is a list.
-var INDEX, SHARDS = {};
 const main = document.querySelector("main"), PAGE_ROWS = 100;
 const form = element(main, "form", { class: "controls" }), view = element(main, "div", { id: "view" });
 
-const loading = {};
-const loaded = name => loading[name] ??= new Promise((done, fail) => {
-  const script = element(document.head, "script", { src: `data/${name}.js` });
-  script.onload = done;
-  script.onerror = () => { delete loading[name]; fail(new Error(`data/${name}.js could not be loaded. Keep the data directory beside this page.`)); };
-});
-const layerOf = index => INDEX.layers[Math.floor(index / INDEX.features)];
-const nameOf = index => `${layerOf(index)}/${index % INDEX.features}`;
-const rateOf = index => INDEX.fired[index] / INDEX.tokens;
-const getFamilies = index => (INDEX.families[index] ?? []).map(membership => membership.family);
+const layerOf = index => DATA.index.layers[Math.floor(index / DATA.index.features)];
+const nameOf = index => `${layerOf(index)}/${index % DATA.index.features}`;
+const rateOf = index => DATA.statistics.fired[index] / DATA.index.tokens;
+const getFamilyNames = index => getFamilies(index).map(membership => membership.family);
 const link = (index, text = nameOf(index)) => ({ anchor: nameOf(index), text });
-const quoted = ids => quoteTexts(ids.map(id => INDEX.texts[id]));
 const table = (head, rows) => ({ kind: "table", head, rows });
 const heading = text => ({ kind: "heading", level: 3, text });
 
@@ -26,27 +17,27 @@ BLOCKS.links = (parent, block) => {
 
 const SORTS = {
   "best match": null,
-  "most frequent": index => -INDEX.fired[index],
-  "rarest": index => INDEX.fired[index],
-  "strongest": index => -INDEX.peak[index],
-  "best label": index => -(INDEX.scores[index] ?? 0),
+  "most frequent": index => -DATA.statistics.fired[index],
+  "rarest": index => DATA.statistics.fired[index],
+  "strongest": index => -DATA.statistics.peak[index],
+  "best label": index => -(DATA.labels.scores[index] ?? 0),
 };
 const KINDS = {
   all: () => true,
-  alive: index => INDEX.fired[index] > 0,
-  dead: index => !INDEX.fired[index],
+  alive: index => DATA.statistics.fired[index] > 0,
+  dead: index => !DATA.statistics.fired[index],
   labelled: index => getNames(index).length > 0,
 };
 
 function indexOf(name) {
-  const [, layer, feature] = name.trim().match(/^(\d+)\/(\d+)$/) ?? [], group = INDEX.layers.indexOf(+layer);
-  return group >= 0 && +feature < INDEX.features ? group * INDEX.features + +feature : null;
+  const [, layer, feature] = name.trim().match(/^(\d+)\/(\d+)$/) ?? [], group = DATA.index.layers.indexOf(+layer);
+  return group >= 0 && +feature < DATA.index.features ? group * DATA.index.features + +feature : null;
 }
 
 function buildForm() {
   element(form, "input", { name: "q", type: "search", "aria-label": "Search", placeholder: 'Search: war, " the", \\n, or 3/17' });
-  const families = [...new Set(Object.keys(INDEX.families).flatMap(getFamilies))].sort();
-  const menus = [["match", "Match", [...SEARCH_FIELDS, "any"]], ["sort", "Sort", Object.keys(SORTS)], ["block", "Block", ["all", ...INDEX.layers]], ["kind", "Show", Object.keys(KINDS)]];
+  const families = [...new Set(Object.keys(DATA.index.families).flatMap(getFamilyNames))].sort();
+  const menus = [["match", "Match", [...SEARCH_FIELDS, "any"]], ["sort", "Sort", Object.keys(SORTS)], ["block", "Block", ["all", ...DATA.index.layers]], ["kind", "Show", Object.keys(KINDS)]];
   if (families.length) menus.push(["family", "Family", ["all", ...families]]);
   for (const [name, label, options] of menus) {
     const select = element(element(form, "label", {}, `${label} `), "select", { name, "aria-label": label });
@@ -67,15 +58,19 @@ const linkState = (state, changes, text) => ({ anchor: `?${new URLSearchParams({
 
 // Returns the matches of each candidate in the selected fields, and a link to each other field that has matches.
 // If no feature fires on the query, the default field gives way to the labels.
-function searchFeatures(candidates, state) {
-  const matchers = createMatchers(state.get("q")), matches = new Map(), links = [];
+async function searchFeatures(candidates, state) {
   let selected = form.elements.match.value || SEARCH_FIELDS[0];
+  // Context has no index, so a large dictionary's is searched only on request, and a part at a time.
+  const scanLimit = +(state.get("scan") ?? DATA.index.scanSize), isScanned = candidates.length <= scanLimit || ["context", "any"].includes(selected);
+  const results = await searchFields(state.get("q"), candidates.slice(0, isScanned ? scanLimit : 0)), matches = new Map(), links = [];
   for (const field of SEARCH_FIELDS) {
-    const results = candidates.map(index => [index, matchers[field](index)]).filter(([, match]) => match);
-    if ([field, "any"].includes(selected)) for (const [index, match] of results) matches.set(index, [...matches.get(index) ?? [], match]);
-    else if (results.length) links.push(linkState(state, { match: field }, `${field} (${shown(results.length)})`));
+    const features = candidates.filter(index => results[field].has(index));
+    if ([field, "any"].includes(selected)) for (const index of features) matches.set(index, [...matches.get(index) ?? [], results[field].get(index)]);
+    else if (features.length) links.push(linkState(state, { match: field }, `${field} (${shown(features.length)})`));
     if (selected === SEARCH_FIELDS[0] && !matches.size) selected = "label";
   }
+  if (!isScanned) links.push(linkState(state, { match: "context" }, "context (not searched yet)"));
+  else if (candidates.length > scanLimit) links.push(linkState(state, { scan: scanLimit + DATA.index.scanSize }, `context beyond the first ${shown(scanLimit)} features`));
   return { matches, links };
 }
 
@@ -86,42 +81,48 @@ async function list(state) {
   }
   const query = state.get("q") ?? "", named = indexOf(query), block = state.get("block") ?? "all", rows = +(state.get("rows") ?? PAGE_ROWS);
   const [least, most] = [+(state.get("least") ?? 0), +(state.get("most") ?? 1)], isShown = KINDS[state.get("kind")] ?? KINDS.all;
-  let found = [...INDEX.fired.keys()].filter(i => isShown(i) && (block === "all" || layerOf(i) === +block) && least <= rateOf(i) && rateOf(i) <= most);
-  if ((state.get("family") ?? "all") !== "all") found = found.filter(i => getFamilies(i).includes(state.get("family")));
   let order = SORTS[state.get("sort")], matches, links = [];
+  const filtersRates = least > 0 || most < 1;
+  if (order || filtersRates || isShown !== KINDS.all) await Promise.all(["statistics", "labels"].map(loadData));
+  let found = [...Array(countFeatures()).keys()].filter(i => isShown(i) && (block === "all" || layerOf(i) === +block));
+  if (filtersRates) found = found.filter(i => least <= rateOf(i) && rateOf(i) <= most);
+  if ((state.get("family") ?? "all") !== "all") found = found.filter(i => getFamilyNames(i).includes(state.get("family")));
   if (named !== null) found = [named];
   else if (query) {
-    await loaded("search");
-    ({ matches, links } = searchFeatures(found, state));
+    ({ matches, links } = await searchFeatures(found, state));
     found = found.filter(i => matches.has(i));
     order ??= i => -matches.get(i).reduce((sum, match) => sum + match.score, 0);
   }
   const isWeak = i => +(!!SORTS[state.get("sort")] && !!matches?.get(i).every(match => match.isWeak));
   if (order) found.sort((a, b) => isWeak(a) - isWeak(b) || order(a) - order(b));
   const getReasons = i => matches ? [matches.get(i).map(match => match.reason).join("\n")] : [];
+  const tableRows = (await loadRows(found.slice(0, rows))).map(({ fired, peak, firesOn, promotes, labels }, row) => {
+    const i = found[row];
+    return [link(i), ...getReasons(i), getNames(i, labels).join("\n"), fired / DATA.index.tokens, peak, quoteTexts(firesOn), quoteTexts(promotes)];
+  });
   return [
     { kind: "links", text: `${shown(found.length)} feature${found.length === 1 ? "" : "s"}.${links.length ? " Other matches:" : ""}`, links },
-    table(["feature", ...matches ? ["why it matched"] : [], "labels and families", "firing rate", "peak", "fires on", "promotes"], found.slice(0, rows).map(i =>
-      [link(i), ...getReasons(i), getNames(i).join("\n"), rateOf(i), INDEX.peak[i], quoted(INDEX.firesOn[i]), quoted(INDEX.promotes[i].slice(0, 3))])),
+    table(["feature", ...matches ? ["why it matched"] : [], "labels and families", "firing rate", "peak", "fires on", "promotes"], tableRows),
     ...(found.length > rows ? [table([], [[linkState(state, { rows: rows + 5 * PAGE_ROWS }, "Show more")]])] : []),
   ];
 }
 
 async function feature(name) {
-  const index = indexOf(name), shard = Math.floor(index / INDEX.shard);
-  if (index === null) throw new Error(`There is no feature ${name}: the blocks are ${INDEX.layers.join(", ")}, each with ${shown(INDEX.features)}.`);
-  await loaded(shard);
-  const found = SHARDS[shard][index % INDEX.shard], [lowest, perOctave] = INDEX.octaves, [first, counts] = found.histogram;
-  const scale = Math.max(0, ...found.top[1].flat());
-  const examples = (text, [ids, values]) => ids.length
-    ? [heading(text), ...ids.map((own, i) => ({ kind: "tokens", pieces: own.map(id => INDEX.texts[id]), values: values[i], scale, inline: true }))] : [];
+  const index = indexOf(name);
+  if (index === null) throw new Error(`There is no feature ${name}: the blocks are ${DATA.index.layers.join(", ")}, each with ${shown(DATA.index.features)}.`);
+  const [found] = await loadPages([index]), [neighbours, cosines] = found.neighbours;
+  const [{ fired, labels }, ...neighbourRows] = await loadRows([index, ...neighbours]);
+  const [lowest, perOctave] = DATA.index.octaves, [first, counts] = found.histogram;
+  const scale = Math.max(0, ...found.top.flatMap(([, values]) => values));
+  const examples = (text, entries) => entries.length
+    ? [heading(text), ...entries.map(([pieces, values]) => ({ kind: "tokens", pieces, values, scale, inline: true }))] : [];
   const chart = (title, x_label, y_label, x, y) => ({ kind: "lines", title, x_label, y_label, from_zero: "y", series: [{ name, x, y }] });
-  const beside = [[index - 1, "Previous"], [index + 1, "Next"]].filter(([other]) => other in INDEX.fired).map(([other, text]) => link(other, text));
-  const families = INDEX.families[index] ?? [], labels = INDEX.labels[index] ?? [];
-  const familyRows = families.map(({ name, tokens, exampleCount }) => [name, `${tokens.length} of ${exampleCount}`, quoted(tokens)]);
+  const beside = [[index - 1, "Previous"], [index + 1, "Next"]].filter(([other]) => other >= 0 && other < countFeatures()).map(([other, text]) => link(other, text));
+  const families = getFamilies(index);
+  const familyRows = families.map(({ name, tokens, exampleCount }) => [name, `${tokens.length} of ${exampleCount}`, quoteTexts(tokens)]);
   return [
     heading(`Feature ${nameOf(index)}`),
-    { kind: "text", text: [...labels, `Fired on ${shown(INDEX.fired[index])} of ${shown(INDEX.tokens)} tokens.`].join(". ") },
+    { kind: "text", text: [...labels, `Fired on ${shown(fired)} of ${shown(DATA.index.tokens)} tokens.`].join(". ") },
     ...(families.length ? [
       table(["family", "examples on such tokens", "their tokens"], familyRows),
       { kind: "text", text: "The count tests only the kind of token and text, not whether an example is within the range." },
@@ -129,12 +130,13 @@ async function feature(name) {
     ...examples("Top examples", found.top),
     ...examples("Sampled examples", found.sampled),
     { kind: "row", blocks: [
-      ...found.logits.map(([ids, values], i) => table([i ? "suppresses" : "promotes", "direct logit effect"], ids.map((id, j) => [quoted([id]), values[j]]))),
-      table(["neighbour", "decoder cosine", "fires on"], found.neighbours[0].map((other, i) => [link(other), found.neighbours[1][i], quoted(INDEX.firesOn[other])])),
+      ...found.logits.map(([tokens, values], i) => table([i ? "suppresses" : "promotes", "direct logit effect"], tokens.map((token, j) => [quoteTexts([token]), values[j]]))),
+      table([DATA.index.hasExactNeighbours ? "neighbour" : "neighbour (approximate search)", "decoder cosine", "fires on"],
+        neighbours.map((other, i) => [link(other), cosines[i], quoteTexts(neighbourRows[i].firesOn)])),
     ] },
     { kind: "row", blocks: [
       chart(`Activations of ${name}`, "activation", "tokens in a quarter-octave", counts.map((_, i) => 2 ** (lowest + (first + i + 0.5) / perOctave)), counts),
-      chart(`Layer profile of ${name}`, "site written", "decoder norm", INDEX.sites, found.norms),
+      chart(`Layer profile of ${name}`, "site written", "decoder norm", DATA.index.sites, found.norms),
     ] },
     table([], [beside]),
   ];
@@ -148,8 +150,9 @@ async function route() {
   const leadsBack = !isList && listAddress;
   Object.assign(listLink, { href: leadsBack ? `#${listAddress}` : "#", textContent: leadsBack ? "Back to the results" : "All features" });
   if (!isList) view.replaceChildren("Loading…");
+  view.setAttribute("aria-busy", true);
   try {
-    await loaded("index");
+    await loadData("index");
     if (!form.elements.length) buildForm();
     const blocks = await (isList ? list(new URLSearchParams(address)) : feature(address));
     if (turn !== latest) return;
@@ -162,6 +165,7 @@ async function route() {
     view.replaceChildren();
     element(view, "p", { role: "alert" }, error.message);
   }
+  view.removeAttribute("aria-busy");
 }
 
 const listLink = element(document.querySelector("nav"), "a");

@@ -1,5 +1,4 @@
-// Matches a query against each field of every feature.
-var SEARCH;
+// Matches a query against the fields of the features.
 
 // A query in quotes is one whole token, as written. Otherwise case and outer spaces do not count. \n and \t may be typed.
 function parseQuery(typed) {
@@ -14,56 +13,62 @@ function tokenScore({ exact, text }, token) {
   return lower === text || lower.trim() === text ? 10 : +lower.includes(text);
 }
 
-// For each token of the examples' text, the number of tokens before it that overlap a match.
-function countMatchesBefore({ exact, text }) {
-  const { pieces } = SEARCH, before = new Int32Array(pieces.length + 1);
-  SEARCH.lower ??= pieces.map(piece => piece.toLowerCase());
-  const whole = SEARCH.whole ??= SEARCH.lower.join("");
-  for (let token = 0, start = 0, next = whole.indexOf(text); token < pieces.length; token++) {
-    const stop = start + SEARCH.lower[token].length;
-    while (next >= 0 && next + text.length <= start) next = whole.indexOf(text, next + 1);
-    before[token + 1] = before[token] + (exact ? pieces[token] === text : next >= 0 && next < stop);
-    start = stop;
-  }
-  return before;
-}
-
 const SEARCH_FIELDS = ["fires on", "label", "promotes", "context"];  // The first is the default.
 const MIN_STRONG_SHARE = 0.5;  // Of a feature's examples. Weaker matches come last in every sort order.
-const getNames = feature => [...INDEX.labels[feature] ?? [], ...(INDEX.families[feature] ?? []).map(family => family.name)];
-const quoteTexts = texts => [...new Set(texts)].map(text => JSON.stringify(text)).join(" ");
 
-// Returns a function for each of SEARCH_FIELDS, which maps a feature to { score, isWeak, reason }, or to a falsy value if it does not match.
-function createMatchers(typed) {
-  const query = parseQuery(typed), textScores = INDEX.texts.map(text => tokenScore(query, text)), before = countMatchesBefore(query);
-  const { starts, pieces, window: [back, ahead] } = SEARCH;
-  const sequenceOf = SEARCH.sequenceOf ??= starts.slice(1).flatMap((stop, i) => Array(stop - starts[i]).fill(i));
+function matchExamples(count, total, baseScore, description) {
+  const share = count / total;
+  return { score: baseScore + share, isWeak: share < MIN_STRONG_SHARE, reason: `${description} ${count} of ${total} examples` };
+}
+
+// Looks up the tokens that contain the query in the inverted index, whose format is in token_index.py.
+async function searchTokens(query, results) {
+  const hits = { fires: new Map(), promotes: new Map() }, files = await loadData("tokens");
+  const allPostings = await Promise.all(files.map((tokens, file) => tokens.some(token => tokenScore(query, token)) && loadData(`postings-${file}`)));
+  files.forEach((tokens, file) => tokens.forEach((token, row) => {
+    const score = tokenScore(query, token), postings = score ? allPostings[file][row] : [];
+    for (let start = 0; start < postings.length; start += 4) {
+      const [feature, count, total, isTop] = postings.slice(start, start + 4), byFeature = count ? hits.fires : hits.promotes;
+      const hit = byFeature.get(feature) ?? { tokens: [], count: 0, score: 0 };
+      byFeature.set(feature, { tokens: [...hit.tokens, token], count: hit.count + count, total, score: Math.max(hit.score, isTop || !count ? score : 0) });
+    }
+  }));
+  for (const [feature, { tokens, count, total, score }] of hits.fires) {
+    results["fires on"].set(feature, matchExamples(count, total, 1000 * score + 100, `fires on ${quoteTexts(tokens)} in`));
+  }
+  for (const [feature, { tokens, score }] of hits.promotes) results.promotes.set(feature, { score: 2 * score, reason: `promotes ${quoteTexts(tokens)}` });
+}
+
+async function searchLabels(query, results) {
   // A label spells a newline as \n, and a family's name has spaces for its underscores.
   const normalizeLabel = text => text.toLowerCase().replaceAll("_", " ");
-  const labelQueries = [query.text, JSON.stringify(query.text).slice(1, -1)].map(normalizeLabel);
-  const getBestScore = ids => Math.max(0, ...ids.map(id => textScores[id]));
-  const matchExamples = (feature, hasMatch) => {
-    const examples = [...new Set(SEARCH.examples[feature])].filter(token => token >= 0), matching = examples.filter(hasMatch);
-    return { matching, share: matching.length / examples.length, count: `${matching.length} of ${examples.length} examples` };
+  const texts = [query.text, JSON.stringify(query.text).slice(1, -1)].map(normalizeLabel);
+  for (const feature of Object.keys((await loadData("labels")).texts)) {
+    const name = getNames(feature).find(name => texts.some(text => normalizeLabel(name).includes(text)));
+    if (name) results.label.set(+feature, { score: 50, reason: `label: ${name}` });
+  }
+}
+
+// Reads the examples of `features`. It also finds a query of several tokens that includes the activating one.
+async function searchExamples({ exact, text }, results, features) {
+  const joinLower = pieces => pieces.join("").toLowerCase();
+  const spansToken = ([pieces, , focus]) => {
+    const start = joinLower(pieces).indexOf(text, joinLower(pieces.slice(0, focus)).length - text.length + 1);
+    return start >= 0 && start < joinLower(pieces.slice(0, focus + 1)).length;
   };
-  return {
-    "fires on"(feature) {
-      const { matching, share, count } = matchExamples(feature, token => before[token + 1] > before[token]);
-      const score = 1000 * getBestScore(INDEX.firesOn[feature]) + 100 + 100 * share;
-      return matching.length && { score, isWeak: share < MIN_STRONG_SHARE, reason: `fires on ${quoteTexts(matching.map(token => pieces[token]))} in ${count}` };
-    },
-    label(feature) {
-      const name = getNames(feature).find(name => labelQueries.some(text => normalizeLabel(name).includes(text)));
-      return name && { score: 50, reason: `label: ${name}` };
-    },
-    promotes(feature) {
-      const ids = INDEX.promotes[feature].filter(id => textScores[id]);
-      return ids.length && { score: 2 * getBestScore(ids), reason: `promotes ${quoteTexts(ids.map(id => INDEX.texts[id]))}` };
-    },
-    context(feature) {
-      const { matching, share, count } = matchExamples(feature, token =>
-        before[Math.min(token + ahead + 1, starts[sequenceOf[token] + 1])] > before[Math.max(token - back, starts[sequenceOf[token]])]);
-      return matching.length && { score: share, isWeak: share < MIN_STRONG_SHARE, reason: `in the context of ${count}` };
-    },
-  };
+  (await loadPages(features)).forEach(({ top, sampled }, row) => {
+    const examples = [...top, ...sampled], feature = features[row];
+    const matching = examples.filter(([pieces]) => exact ? pieces.includes(text) : joinLower(pieces).includes(text));
+    if (matching.length) results.context.set(feature, matchExamples(matching.length, examples.length, 0, "in the context of"));
+    const tokens = exact || results["fires on"].has(feature) ? [] : matching.filter(spansToken).map(([pieces, , focus]) => pieces[focus]);
+    if (tokens.length) results["fires on"].set(feature, matchExamples(tokens.length, examples.length, 100, `fires on ${quoteTexts(tokens)} in`));
+  });
+}
+
+// Returns a Map from features to { score, isWeak, reason } for each of SEARCH_FIELDS. Context is searched only in `scannedFeatures`.
+async function searchFields(typed, scannedFeatures) {
+  const query = parseQuery(typed), results = Object.fromEntries(SEARCH_FIELDS.map(field => [field, new Map()]));
+  await Promise.all([searchTokens(query, results), searchLabels(query, results)]);
+  await searchExamples(query, results, scannedFeatures);
+  return results;
 }

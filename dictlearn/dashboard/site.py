@@ -1,36 +1,36 @@
-"""Write feature records as a static site. index.html loads one script per 128 features, on demand."""
+"""Write feature records as a static site, in small scripts that index.html loads when it shows their contents.
+
+data/index.js has the dictionary's shape. rows-N.js has the list's rows, and N.js the pages, of one shard of features.
+statistics.js and labels.js are for sorting and filtering, and tokens.js and postings-N.js for searching.
+"""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..features.examples import BINS_PER_OCTAVE, MIN_OCTAVE, TOKENS_AFTER, TOKENS_BEFORE
+from ..features.examples import BINS_PER_OCTAVE, MIN_OCTAVE, TOKENS_BEFORE
 from ..features.ids import Feature
 from ..features.labels import FamilyMembership
+from ..features.neighbours import MAX_EXACT_FEATURES, find_neighbours
+from ..features.record import Example, LogitEffects
 from ..features.records import Records
-from ..pages import Page, to_json_value
+from ..features.weights import TopKResult
+from ..pages import Page
 from ..progress import ProgressBar
+from .token_index import TokenIndex
 
 SHARD_SIZE = 128
-SCRIPTS = "search.js", "browse.js"
-
-
-class StringTable:
-    """Assigns an index to each distinct string, so that the page stores it once."""
-
-    def __init__(self) -> None:
-        self.indices: dict[str, int] = {}
-
-    def __call__(self, texts: Iterable[str]) -> list[int]:
-        return [self.indices.setdefault(text, len(self.indices)) for text in texts]
+SCAN_SIZE = 64 * SHARD_SIZE  # features whose examples the page searches at a time
+SCRIPTS = "data.js", "search.js", "browse.js"
 
 
 def _round_values(values: Iterable[float]) -> list[float]:
     """Round `values` to the 3 significant digits that the page displays."""
-    return [to_json_value(value, 3) if value else 0 for value in values]
+    return [float(f"{value:.3g}") if value else 0 for value in values]
 
 
 def _format_membership(membership: FamilyMembership) -> str:
@@ -38,22 +38,20 @@ def _format_membership(membership: FamilyMembership) -> str:
     return f"{membership}, {(membership.scope or {}).get('description', 'where that variable is defined')}"
 
 
-def _serialize_families(records: Records, column: int, names: Sequence[Any], intern: StringTable) -> list[Any]:
-    """Return each family in `names`, with the activating token of every example at which it applies, most first."""
-    memberships = [name for name in names if isinstance(name, FamilyMembership)]
-    if not memberships:
-        return []
+def _serialize_families(records: Records, column: int, memberships: Sequence[FamilyMembership]) -> list[Any]:
+    """Return each family, with the activating token of every example at which it applies, most first."""
     locations = dict.fromkeys(
         location
-        for kind in ("top", "sampled")
-        for location in zip(*(records.arrays[f"{kind}.{part}"][column].tolist() for part in ("sequence", "position")))
+        for slots in records.collected.examples.values()
+        for location in zip(slots.sequence[column].tolist(), slots.position[column].tolist())
     )
-    prefixes = [records.sequences[index].pieces[: position + 1] for index, position in locations if index >= 0]
+    sequences = records.collected.sequences
+    prefixes = [sequences[index].pieces[: position + 1] for index, position in locations if index >= 0]
     families: list[dict[str, Any]] = [
         {
             "family": membership.family.replace("_", " "),
             "name": _format_membership(membership),
-            "tokens": intern(pieces[-1] for pieces in prefixes if membership.applies_at(pieces[-1], "".join(pieces))),
+            "tokens": [pieces[-1] for pieces in prefixes if membership.applies_at(pieces[-1], "".join(pieces))],
             "exampleCount": len(prefixes),
         }
         for membership in memberships
@@ -61,49 +59,55 @@ def _serialize_families(records: Records, column: int, names: Sequence[Any], int
     return sorted(families, key=lambda family: -len(family["tokens"]))
 
 
-def _serialize_feature(records: Records, column: int, intern: StringTable) -> dict[str, Any]:
-    arrays = records.arrays
-    histogram = arrays["histogram"][column]
-    nonzero_bins = np.flatnonzero(histogram).tolist()
-    entry: dict[str, Any] = {
-        "norms": _round_values(arrays["decoder_norms"][column].tolist()),
-        "neighbours": [
-            arrays["neighbours.indices"][column].tolist(),
-            _round_values(arrays["neighbours.values"][column].tolist()),
-        ],
-        "histogram": [nonzero_bins[0], histogram[nonzero_bins[0] : nonzero_bins[-1] + 1].tolist()]
-        if nonzero_bins
-        else [0, []],
+class FeatureDetails(NamedTuple):
+    """What one feature's page shows, besides its labels."""
+
+    column: int
+    top: list[Example]
+    sampled: list[Example]  # without those in `top`
+    effects: LogitEffects
+    neighbours: TopKResult
+    norms: np.ndarray  # [output sites]
+
+
+def _iterate_details(records: Records) -> Iterator[FeatureDetails]:
+    all_effects, all_norms = records.iterate_logit_effects(), records.dictionary.compute_decoder_norms().numpy()
+    for group, norms in enumerate(all_norms):
+        neighbours = map(TopKResult, *find_neighbours(records.dictionary, group))
+        for column, parts in enumerate(zip(neighbours, norms), group * records.spec.features):
+            top = records.get_examples("top", column)
+            sampled = [example for example in records.get_examples("sampled", column) if example not in top]
+            yield FeatureDetails(column, top, sampled, next(all_effects), *parts)
+
+
+def _serialize_page(records: Records, details: FeatureDetails) -> dict[str, Any]:
+    histogram = records.collected.histogram[details.column]
+    first_bin, last_bin = np.flatnonzero(histogram)[[0, -1]].tolist() if histogram.any() else (0, -1)
+    cosines, neighbours = (array[np.isfinite(details.neighbours.values)].tolist() for array in details.neighbours)
+    page = {
+        "norms": _round_values(details.norms.tolist()),
+        "neighbours": [neighbours, _round_values(cosines)],
+        "histogram": [first_bin, histogram[first_bin : last_bin + 1].tolist()],
         "logits": [
-            [intern(effect.token for effect in effects), _round_values(effect.effect for effect in effects)]
-            for kind in ("promotes", "suppresses")
-            if (effects := records.get_logit_effects(kind, column))
+            [[effect.token for effect in effects], _round_values(effect.effect for effect in effects)]
+            for effects in filter(None, details.effects)
         ],
     }
-    top = records.get_examples("top", column)
-    entry["firesOn"] = intern(dict.fromkeys(example.token for example in top))
-    sampled = [example for example in records.get_examples("sampled", column) if example not in top]
-    for kind, examples in ("top", top), ("sampled", sampled):
-        entry[kind] = [
-            [intern(example.pieces) for example in examples],
-            [_round_values(example.activations) for example in examples],
+    for kind, examples in ("top", details.top), ("sampled", details.sampled):
+        page[kind] = [
+            [example.pieces, _round_values(example.activations), min(example.position, TOKENS_BEFORE)]
+            for example in examples
         ]
-    return entry
+    return page
 
 
-def _build_search_index(records: Records) -> dict[str, Any]:
-    """Return the concatenated tokens of the examples' source text, and each example's token index in them."""
-    lengths = np.array([len(sequence.ids) for sequence in records.sequences] + [0])
-    starts = np.r_[0, lengths.cumsum()]
-    sequence_indices, positions = (
-        np.hstack([records.arrays[f"{kind}.{part}"] for kind in ("top", "sampled")])
-        for part in ("sequence", "position")
-    )
+def _serialize_row(records: Records, details: FeatureDetails, labels: Sequence[str]) -> dict[str, Any]:
     return {
-        "pieces": [piece for sequence in records.sequences for piece in sequence.pieces],
-        "starts": starts.tolist(),
-        "window": [TOKENS_BEFORE, TOKENS_AFTER],
-        "examples": np.where(sequence_indices < 0, -1, starts[sequence_indices] + positions).tolist(),
+        "fired": int(records.count_activations(details.column)),
+        "peak": float(records.get_peaks(details.column)),
+        "firesOn": [*dict.fromkeys(example.token for example in details.top)],
+        "promotes": [effect.token for effect in details.effects.promotes[:3]],
+        "labels": labels,
     }
 
 
@@ -115,52 +119,47 @@ def write_dashboard(directory: Path, name: str, records: Records, names: Mapping
         names: Each feature's family memberships and labels.
     """
 
-    def write_script(filename: str, variable: str, value: object) -> None:
-        (directory / "data" / filename).write_text(f"{variable} = {json.dumps(value, separators=(',', ':'))};\n")
+    def write_script(stem: str, value: object) -> None:
+        (directory / "data" / f"{stem}.js").write_text(
+            f'DATA["{stem}"] = {json.dumps(value, separators=(",", ":"))};\n'
+        )
 
     (directory / "data").mkdir()
-    spec, columns, intern = records.spec, range(len(records.activation_counts)), StringTable()
-    promoted: list[list[int]] = []
-    fires_on: list[list[int]] = []
-    for shard, start in enumerate(ProgressBar("Writing pages", columns[::SHARD_SIZE], unit="file")):
-        features = [_serialize_feature(records, column, intern) for column in columns[start : start + SHARD_SIZE]]
-        promoted += [feature["logits"][0][0] if feature["logits"] else [] for feature in features]
-        fires_on += [feature.pop("firesOn") for feature in features]
-        write_script(f"{shard}.js", f"SHARDS[{shard}]", features)
-    scores = {
-        feature: label.score
-        for feature, labels in names.items()
-        for label in labels[::-1]
-        if getattr(label, "score", None) is not None
-    }
-    names_by_column = {feature.to_flat_index(spec): own for feature, own in names.items()}
+    spec, labels, scores, families = records.spec, {}, {}, {}
+    for feature, entries in names.items():
+        column = feature.to_flat_index(spec)
+        labels[column] = [str(entry) for entry in entries if not isinstance(entry, FamilyMembership)]
+        scores[column] = next((round(entry.score, 3) for entry in entries if getattr(entry, "score", None)), 0)
+        if memberships := [entry for entry in entries if isinstance(entry, FamilyMembership)]:
+            families[column] = _serialize_families(records, column, memberships)
+
+    token_index, all_details = TokenIndex(), _iterate_details(records)
+    for shard in ProgressBar("Writing pages", range(-(-records.feature_count // SHARD_SIZE)), unit="file"):
+        features = list(islice(all_details, SHARD_SIZE))
+        write_script(str(shard), [_serialize_page(records, details) for details in features])
+        rows = [_serialize_row(records, details, labels.get(details.column, [])) for details in features]
+        write_script(f"rows-{shard}", rows)
+        for details in features:
+            token_index.add_feature(details.column, details.top, details.sampled, details.effects.promotes)
+    for stem, value in token_index.iterate_files():
+        write_script(stem, value)
+    write_script("labels", {"texts": labels, "scores": scores})
+    write_script("statistics", {"fired": records.count_activations().tolist(), "peak": records.get_peaks().tolist()})
     index = {
         "layers": spec.feature_layers,
         "features": spec.features,
         "sites": [*map(str, spec.writes)],
-        "shard": SHARD_SIZE,
+        "shardSize": SHARD_SIZE,
+        "scanSize": SCAN_SIZE,
         "octaves": [MIN_OCTAVE, BINS_PER_OCTAVE],
         "tokens": records.about.tokens,
-        "fired": records.activation_counts.tolist(),
-        "firesOn": fires_on,
-        "peak": records.arrays["top.values"][..., TOKENS_BEFORE].max(1).tolist(),
-        "labels": {
-            column: [str(name) for name in own if not isinstance(name, FamilyMembership)]
-            for column, own in names_by_column.items()
-        },
-        "families": {
-            column: _serialize_families(records, column, own, intern) for column, own in names_by_column.items()
-        },
-        "scores": {feature.to_flat_index(spec): round(score, 3) for feature, score in scores.items()},
-        "promotes": promoted,
-        "special": intern([""]),  # the text of BOS
-        "texts": list(intern.indices),
+        "families": families,
+        "hasExactNeighbours": spec.features <= MAX_EXACT_FEATURES,
     }
-    write_script("index.js", "INDEX", index)
-    write_script("search.js", "SEARCH", _build_search_index(records))
+    write_script("index", index)
     page = Page(f"Features of {name}")
     page.add_text(
-        f"{len(columns):,} features on {records.vocabulary.model_name}, seen over {records.about.tokens:,} tokens of "
+        f"{records.feature_count:,} features on {records.model.name}, seen over {records.about.tokens:,} tokens of "
         f"{records.about.text}."
     )
     page.write(

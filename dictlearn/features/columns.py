@@ -1,6 +1,6 @@
 """Feature activations as a sparse matrix, [tokens, columns], and the features that its columns stand for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from scipy import sparse
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dictionary.module import Dictionary
 from ..dictionary.spec import DictionarySpec
+from ..storage.spools import allocate_on_disk
 from .ids import Feature
 
 
@@ -18,6 +19,29 @@ def to_csr_matrix(acts: Tensor, keep_mask: np.ndarray | None = None) -> sparse.c
     indptr = np.searchsorted(rows, np.arange(row_count + 1)).astype(np.int32)
     columns = (group * acts.shape[2] + feature).astype(np.int32)
     return sparse.csr_array((acts.values().cpu().numpy(), columns, indptr), (row_count, acts.shape[1] * acts.shape[2]))
+
+
+def transpose_on_disk(batches: Iterable[sparse.csr_array], column_count: int) -> sparse.csc_array:
+    """Stack `batches`, which are iterated twice, into a memory-mapped matrix from which columns are read quickly."""
+    counts, row_count = np.zeros(column_count, np.int64), 0
+    for batch in batches:
+        np.add.at(counts, batch.indices, 1)
+        row_count += batch.shape[0]
+    indptr = np.r_[0, counts.cumsum()]
+    index_dtype = sparse.get_index_dtype(maxval=max(indptr[-1], row_count, column_count))
+    values, rows = allocate_on_disk(indptr[-1], np.float32), allocate_on_disk(indptr[-1], index_dtype)
+    next_slots, first_row = indptr[:-1].copy(), 0
+    for batch in batches:
+        columns, compact_indices = np.unique(batch.indices, return_inverse=True)
+        by_column = sparse.csr_array(
+            (batch.data, compact_indices, batch.indptr), (batch.shape[0], len(columns))
+        ).tocsc()
+        batch_counts = np.diff(by_column.indptr)
+        slots = np.repeat(next_slots[columns] - by_column.indptr[:-1], batch_counts) + np.arange(batch.nnz)
+        values[slots], rows[slots] = by_column.data, by_column.indices.astype(index_dtype) + first_row
+        next_slots[columns] += batch_counts
+        first_row += batch.shape[0]
+    return sparse.csc_array((values, rows, indptr.astype(index_dtype)), (row_count, column_count))
 
 
 def split_columns(spec: DictionarySpec, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

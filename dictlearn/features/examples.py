@@ -1,128 +1,187 @@
 """Collect each feature's top examples, sampled examples and activation histogram in one streaming pass.
 
-Memory use depends on the feature count, not on the length of the text.
+Memory is about 1.3 KB for each feature. The examples' text is on disk, and a batch's time depends only on its nonzeros.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ..model.tokens import TokenizedSequence
+from ..text.sampling import mix_bits
+from .sequences import PackedSequences, SequenceWriter, hash_text
 
 TOKENS_BEFORE, TOKENS_AFTER = 14, 5  # context tokens on each side of an example
-TOP_COUNT, SAMPLED_COUNT = 5, 4
+WINDOW_SIZE = TOKENS_BEFORE + 1 + TOKENS_AFTER
+EXAMPLE_COUNTS = {"top": 5, "sampled": 4}
 BINS_PER_OCTAVE, MIN_OCTAVE, BIN_COUNT = 4, -10, 112  # the histogram's range is 2⁻¹⁰ to 2¹⁸
-PRUNE_AFTER = 4096  # stored sequences
+
+
+def find_histogram_bins(activations: np.ndarray) -> np.ndarray:
+    return ((np.log2(activations.clip(1e-30)) - MIN_OCTAVE) * BINS_PER_OCTAVE).clip(0, BIN_COUNT - 1).astype(int)
 
 
 class NonzeroActivations:
-    """The nonzero activations of a batch, sorted by feature and then by token."""
+    """The nonzero activations of a batch, sorted by token and then by feature."""
 
     def __init__(self, matrix: sparse.csr_array, lengths: np.ndarray) -> None:
-        by_feature = matrix.tocsc()
-        self.lengths, self.values = lengths, by_feature.data
-        self.feature = np.repeat(np.arange(matrix.shape[1]), np.diff(by_feature.indptr))
-        self.keys = self.feature * matrix.shape[0] + by_feature.indices  # ascending
-        self.sequence = np.repeat(np.arange(len(lengths)), lengths)[by_feature.indices]
-        self.position = by_feature.indices - (lengths.cumsum() - lengths)[self.sequence]
+        matrix.sort_indices()
+        rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+        self.lengths, self.values, self.feature_count = lengths, matrix.data, matrix.shape[1]
+        self.feature = matrix.indices.astype(np.int64)
+        self.keys = rows * self.feature_count + self.feature  # ascending
+        self.sequence = np.repeat(np.arange(len(lengths)), lengths)[rows]
+        self.position = rows - (lengths.cumsum() - lengths)[self.sequence]
 
     def get_windows(self, entries: np.ndarray) -> np.ndarray:
         """Return each entry's feature activations on nearby tokens, [entries, window]; 0 outside its sequence."""
         offsets = np.arange(-TOKENS_BEFORE, TOKENS_AFTER + 1)
         position = self.position[entries, None] + offsets
         in_bounds = (position >= 0) & (position < self.lengths[self.sequence[entries], None])
-        keys = self.keys[entries, None] + offsets
+        keys = self.keys[entries, None] + offsets * self.feature_count
         nearest = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         return self.values[nearest] * (in_bounds & (self.keys[nearest] == keys))
 
+    def draw_priorities(self, text_hashes: Sequence[int]) -> np.ndarray:
+        """Return a pseudo-random positive score for each entry, which does not depend on the batch that it is in."""
+        offsets = (self.position * self.feature_count + self.feature).astype(np.uint64)
+        draws = mix_bits(np.array(text_hashes, np.uint64)[self.sequence] + offsets)
+        return (1 / (draws + 1.0)).astype(np.float32)  # float32 keeps the smallest draws distinct
+
+
+class ExampleArrays(NamedTuple):
+    """Examples in slots. Each array starts with the dimensions [features, slots], or with [examples]."""
+
+    scores: np.ndarray  # 0 for an empty slot
+    sequence: np.ndarray  # −1 for an empty slot
+    position: np.ndarray
+    values: np.ndarray  # [..., window]
+
 
 class TopExamples:
-    """The `example_count` highest-scoring examples of each feature so far."""
+    """The `slot_count` highest-scoring examples of each feature so far."""
 
-    def __init__(self, feature_count: int, example_count: int) -> None:
-        self.scores = np.zeros((feature_count, example_count), np.float32)
-        self.sequence = np.full((feature_count, example_count), -1, np.int32)  # −1 for an empty slot
-        self.position = np.zeros((feature_count, example_count), np.int32)
-        self.values = np.zeros((feature_count, example_count, TOKENS_BEFORE + TOKENS_AFTER + 1), np.float32)
+    def __init__(self, feature_count: int, slot_count: int, one_per_sequence: bool) -> None:
+        shape, self.one_per_sequence = (feature_count, slot_count), one_per_sequence
+        self.slots = ExampleArrays(
+            scores=np.zeros(shape, np.float32),
+            sequence=np.full(shape, -1, np.int32),
+            position=np.zeros(shape, np.int32),
+            values=np.zeros((*shape, WINDOW_SIZE), np.float32),
+        )
+        self.min_scores = np.zeros(feature_count, np.float32)
 
-    def insert_candidates(
-        self, nonzeros: NonzeroActivations, scores: np.ndarray, first_sequence: int, one_per_sequence: bool
-    ) -> None:
-        """Replace each feature's lowest-scoring examples with higher-scoring entries of `nonzeros`.
-
-        Args:
-            scores: Score of each entry, [entries]. An entry with score 0 is never inserted.
-            first_sequence: Global index of the batch's first sequence.
-            one_per_sequence: Whether to insert at most one entry per feature from each sequence.
-        """
-        entries = np.flatnonzero(scores > self.scores.min(1)[nonzeros.feature])
+    def select_entries(self, nonzeros: NonzeroActivations, scores: np.ndarray) -> np.ndarray:
+        """Return the entries whose `scores` exceed their feature's lowest example's, in descending order of score."""
+        entries = np.flatnonzero(scores > self.min_scores[nonzeros.feature])
         entries = entries[np.argsort(-scores[entries], kind="stable")]
-        if one_per_sequence:
+        if self.one_per_sequence:
             pairs = nonzeros.feature[entries] * len(nonzeros.lengths) + nonzeros.sequence[entries]
             entries = entries[np.sort(np.unique(pairs, return_index=True)[1])]
-        for _ in range(self.scores.shape[1]):  # each iteration inserts every feature's best remaining entry
+        return entries
+
+    def insert_entries(
+        self, nonzeros: NonzeroActivations, entries: np.ndarray, scores: np.ndarray, stored_indices: np.ndarray
+    ) -> None:
+        """Insert the result of `select_entries`. `stored_indices` maps the batch's sequences to stored ones."""
+        while len(entries):  # Each iteration inserts every feature's best remaining entry.
             features, first = np.unique(nonzeros.feature[entries], return_index=True)
             best, entries = entries[first], np.delete(entries, first)
-            min_slots = self.scores[features].argmin(1)
-            is_higher = scores[best] > self.scores[features, min_slots]
-            best, slots = best[is_higher], (features[is_higher], min_slots[is_higher])
-            self.scores[slots] = scores[best]
-            self.sequence[slots] = first_sequence + nonzeros.sequence[best]
-            self.position[slots] = nonzeros.position[best]
-            self.values[slots] = nonzeros.get_windows(best)
+            location = stored_indices[nonzeros.sequence[best]], nonzeros.position[best]
+            self._replace_lowest(features, ExampleArrays(scores[best], *location, nonzeros.get_windows(best)))
+            entries = entries[scores[entries] > self.min_scores[nonzeros.feature[entries]]]
+
+    def merge(self, other: ExampleArrays) -> None:
+        """Insert the examples of `other`, [features, slots], except those that are present already."""
+        for slot in range(other.scores.shape[1]):
+            is_same = self.slots.sequence == other.sequence[:, slot, None]
+            if not self.one_per_sequence:
+                is_same &= self.slots.position == other.position[:, slot, None]
+            features = np.flatnonzero((other.scores[:, slot] > self.min_scores) & ~is_same.any(1))
+            self._replace_lowest(features, ExampleArrays(*(array[features, slot] for array in other)))
+
+    def _replace_lowest(self, features: np.ndarray, examples: ExampleArrays) -> None:
+        lowest_slots = self.slots.scores[features].argmin(1)
+        for array, values in zip(self.slots, examples):
+            array[features, lowest_slots] = values
+        self.min_scores[features] = self.slots.scores[features].min(1)
+
+
+class CollectedExamples(NamedTuple):
+    """The result of an `ExampleCollector`."""
+
+    token_count: int  # of unmasked tokens
+    histogram: np.ndarray  # [features, bins]
+    examples: Mapping[str, ExampleArrays]  # by the keys of `EXAMPLE_COUNTS`
+    sequences: PackedSequences  # those that the examples refer to
 
 
 class ExampleCollector:
-    """Accumulates histograms, top examples and uniformly sampled examples over batches."""
+    """Accumulates histograms, top examples and uniformly sampled examples. The order of the batches does not matter."""
 
     def __init__(self, feature_count: int) -> None:
-        self.token_count = 0  # count of unmasked tokens
-        self.histogram = np.zeros((feature_count, BIN_COUNT), np.int32)
-        self.top, self.sampled = TopExamples(feature_count, TOP_COUNT), TopExamples(feature_count, SAMPLED_COUNT)
-        self.sequences: dict[int, TokenizedSequence] = {}  # by global index; includes every referenced sequence
-        self._texts: set[str] = set()
-        self._sequence_count, self._prune_threshold = 0, PRUNE_AFTER
-        self._rng = np.random.default_rng(0)
+        self.feature_count = feature_count
+        self.examples = {
+            kind: TopExamples(feature_count, count, one_per_sequence=kind == "top")
+            for kind, count in EXAMPLE_COUNTS.items()
+        }
+        self._writer = SequenceWriter()
+        self._indices: dict[int, int] = {}  # of the stored sequences, by text hash
+        self.reset_counts()
 
-    def add_batch(
-        self, sequences: Sequence[TokenizedSequence], matrix: sparse.csr_array, kept_token_count: int
-    ) -> None:
-        """Add a batch.
+    def reset_counts(self) -> None:
+        """Set the token count and the histograms to 0, and keep the examples."""
+        self.token_count = 0
+        self.histogram = np.zeros((self.feature_count, BIN_COUNT), np.int32)
+
+    def _store_sequence(self, sequence: TokenizedSequence, text_hash: int) -> int:
+        if text_hash not in self._indices:
+            self._indices[text_hash] = len(self._indices)
+            self._writer.append(sequence)
+        return self._indices[text_hash]
+
+    def add_batch(self, sequences: Sequence[TokenizedSequence], matrix: sparse.csr_array, token_count: int) -> None:
+        """Add a batch. A repeated text is counted but gives no example, since its copies would fill every slot.
 
         Args:
             matrix: Activations on the concatenated `sequences`, [tokens, features].
-            kept_token_count: Number of unmasked tokens in the batch.
+            token_count: The number of unmasked tokens in the batch.
         """
         nonzeros = NonzeroActivations(matrix, np.array([len(sequence.ids) for sequence in sequences]))
-        self.token_count += kept_token_count
-        bins = (np.log2(nonzeros.values.clip(1e-30)) - MIN_OCTAVE) * BINS_PER_OCTAVE
-        np.add.at(self.histogram, (nonzeros.feature, bins.clip(0, BIN_COUNT - 1).astype(int)), 1)
+        self.token_count += token_count
+        flat_bins = nonzeros.feature * BIN_COUNT + find_histogram_bins(nonzeros.values)
+        np.add.at(self.histogram.reshape(-1), flat_bins, np.int32(1))
 
-        is_new = self._store_sequences(sequences)[nonzeros.sequence]
-        uniform = self._rng.random(len(bins), np.float32)
-        self.top.insert_candidates(nonzeros, nonzeros.values * is_new, self._sequence_count, one_per_sequence=True)
-        self.sampled.insert_candidates(nonzeros, uniform * is_new, self._sequence_count, one_per_sequence=False)
-        self._sequence_count += len(sequences)
-        if len(self.sequences) > self._prune_threshold:
-            self.prune_sequences()
+        hashes = [*map(hash_text, sequences)]
+        is_new = np.array([key not in self._indices and hashes.index(key) == index for index, key in enumerate(hashes)])
+        stored_indices = np.full(len(sequences), -1)
+        for kind, all_scores in ("top", nonzeros.values), ("sampled", nonzeros.draw_priorities(hashes)):
+            scores = all_scores * is_new[nonzeros.sequence]
+            entries = self.examples[kind].select_entries(nonzeros, scores)
+            for index in np.unique(nonzeros.sequence[entries]):
+                stored_indices[index] = self._store_sequence(sequences[index], hashes[index])
+            self.examples[kind].insert_entries(nonzeros, entries, scores, stored_indices)
 
-    def _store_sequences(self, sequences: Sequence[TokenizedSequence]) -> np.ndarray:
-        """Store the sequences whose text is not stored yet, and return a mask of them, [sequences].
+    def merge(self, other: CollectedExamples) -> None:
+        """Add the result of another collector."""
+        self.token_count += other.token_count
+        self.histogram += other.histogram
+        indices = np.array([self._store_sequence(sequence, hash_text(sequence)) for sequence in other.sequences] + [-1])
+        for kind, arrays in other.examples.items():
+            self.examples[kind].merge(arrays._replace(sequence=indices[arrays.sequence]))
 
-        Duplicates are skipped because they would fill all of a feature's example slots.
-        """
-        is_new = []
-        for index, sequence in enumerate(sequences, self._sequence_count):
-            is_new.append(sequence.text not in self._texts)
-            if is_new[-1]:
-                self.sequences[index] = sequence
-                self._texts.add(sequence.text)
-        return np.array(is_new)
-
-    def prune_sequences(self) -> None:
-        """Discard the stored sequences that no example refers to."""
-        referenced = set(np.union1d(self.top.sequence, self.sampled.sequence).tolist())
-        self.sequences = {index: sequence for index, sequence in self.sequences.items() if index in referenced}
-        self._texts = {sequence.text for sequence in self.sequences.values()}
-        self._prune_threshold = PRUNE_AFTER + 2 * len(self.sequences)
+    def get_result(self) -> CollectedExamples:
+        """Return the state so far, without unreferenced sequences. It shares arrays with this collector."""
+        stored = self._writer.pack()
+        is_referenced = np.zeros(len(stored) + 1, bool)  # The last entry is for empty slots.
+        for examples in self.examples.values():
+            is_referenced[examples.slots.sequence] = True
+        new_indices = np.r_[is_referenced[:-1].cumsum() - 1, -1].astype(np.int32)
+        arrays = {
+            kind: examples.slots._replace(sequence=new_indices[examples.slots.sequence])
+            for kind, examples in self.examples.items()
+        }
+        sequences = SequenceWriter(stored[index] for index in np.flatnonzero(is_referenced[:-1]).tolist()).pack()
+        return CollectedExamples(self.token_count, self.histogram, arrays, sequences)

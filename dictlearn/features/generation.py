@@ -49,9 +49,9 @@ def _remove_padding(ids: list[int], padding_id: int | None, eos_ids: Collection[
     return ids[: length + is_padding_eos]
 
 
-def generate_texts(
+def generate_ids(
     model: LanguageModel, prompt_ids: Sequence[int], max_new_tokens: int, options: Mapping[str, Any]
-) -> list[str]:
+) -> list[list[int]]:
     """Return `num_return_sequences` continuations of `prompt_ids`. `options` are those of transformers' `generate`."""
     ids, tokenizer = model.pad_inputs([prompt_ids]), model.tokens.tokenizer
     _validate_options(model, len(prompt_ids), max_new_tokens, options)
@@ -77,4 +77,4 @@ def generate_texts(
         # After another stopping condition, an EOS that follows the text is padding too.
         has_other_stop = options.get("stop_strings") or options.get("stopping_criteria")
         rows = [_remove_padding(row, padding_id, () if has_other_stop else eos_ids) for row in rows]
-    return [model.tokens.decode(row, continuing=True).text for row in rows]
+    return rows

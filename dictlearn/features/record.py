@@ -34,6 +34,13 @@ class LogitEffect(NamedTuple):
     effect: float  # per unit of activation, before the final norm's scale
 
 
+class LogitEffects(NamedTuple):
+    """The tokens whose logits a feature raises and lowers the most."""
+
+    promotes: list[LogitEffect]
+    suppresses: list[LogitEffect]
+
+
 class Neighbour(NamedTuple):
     """A feature of the same layer with a similar decoder vector."""
 

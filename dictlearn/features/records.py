@@ -1,119 +1,150 @@
-"""Collect, save and load the examples, activation rates, logit effects and neighbours of all features."""
+"""The examples and activation rates of all features. Logit effects and neighbours are computed on demand."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from ..dictionary.module import Dictionary
-from ..dictionary.spec import DictionarySpec
 from ..errors import UserError
 from ..model.language_model import LanguageModel
-from ..model.tokens import TokenizedSequence, TokenizerAdapter
 from ..progress import ProgressBar
-from ..storage.files import commit_atomically, get_temporary_path
 from ..storage.fingerprints import is_same_dictionary
-from ..storage.outputs import lock_file, require_writable
-from ..storage.run_directory import ResultFile
-from ..storage.tensor_files import open_tensors, read_verified_tensor, write_tensors
+from ..storage.outputs import lock_file
 from . import weights
-from .encoding import encode_batch
-from .examples import TOKENS_AFTER, TOKENS_BEFORE, ExampleCollector, TopExamples
+from .columns import split_columns
+from .examples import TOKENS_AFTER, TOKENS_BEFORE, CollectedExamples
 from .ids import Feature, FeatureLike
-from .record import Example, LogitEffect, Neighbour, Record
+from .neighbours import find_neighbours
+from .record import Example, LogitEffect, LogitEffects, Neighbour, Record
+from .record_files import RecordsMetadata, read_examples, read_metadata, require_records_path, write_examples
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-FORMAT_VERSION = 1
-LOGIT_EFFECTS, NEIGHBOURS = 8, 6  # The number stored per feature.
-HEADER_BYTES = 1 << 16
+LOGIT_EFFECT_COUNT = 8
+BLOCK_SIZE = 4096  # features whose logit effects are computed together
 
 
-class RecordsMetadata(NamedTuple):
-    """Identifies the dictionary and the text from which records were collected."""
-
-    dictionary: str  # The dictionary's fingerprint.
-    text: str  # The display name of the source text.
-    tokens: int  # The number of unmasked tokens that were read.
-
-
-@dataclass(frozen=True, repr=False)
 class Records:
     """The records of every feature of a dictionary. `records[block, index]` returns one feature's `Record`.
 
-    Each of `arrays` has one row per feature. The parameter `column` is a flat index into [layers·features].
+    The parameter `column` is a flat index into [layers·features].
     """
 
-    spec: DictionarySpec
-    vocabulary: TokenizerAdapter
-    about: RecordsMetadata
-    arrays: Mapping[str, np.ndarray]
-    sequences: Sequence[TokenizedSequence]  # The source text of the examples.
+    def __init__(
+        self, model: LanguageModel, dictionary: Dictionary, about: RecordsMetadata, collected: CollectedExamples
+    ) -> None:
+        self.model, self.dictionary, self.spec = model, dictionary, dictionary.spec
+        self.about, self.collected = about, collected
+
+    @classmethod
+    def load(cls, path: Path, model: LanguageModel, dictionary: Dictionary) -> Records:
+        """Read a file that `save` wrote. Raise UserError if its fingerprint is not that of `dictionary`."""
+        about = read_metadata(path)
+        if not is_same_dictionary(about.dictionary, dictionary.compute_fingerprint()):
+            raise UserError(f"{path} contains the records of another dictionary, with fingerprint {about.dictionary}")
+        return cls(model, dictionary, about, read_examples(path))
+
+    def save(self, path: str | Path) -> None:
+        """Write one safetensors file, which includes the examples' source text.
+
+        An existing file at `path` is overwritten only if it is a records file.
+        """
+        require_records_path(path := Path(path).expanduser())
+        with lock_file(path):
+            write_examples(path, self.about, self.collected)
+
+    @property
+    def feature_count(self) -> int:
+        return len(self.collected.histogram)
 
     def __repr__(self) -> str:
-        feature_count = len(self.activation_counts)
-        return f"Records({feature_count:,} features, from {self.about.tokens:,} tokens of {self.about.text})"
+        return f"Records({self.feature_count:,} features, from {self.about.tokens:,} tokens of {self.about.text})"
 
-    @cached_property
-    def activation_counts(self) -> np.ndarray:
-        """The number of tokens on which each feature is active, [layers·features]."""
-        return self.arrays["histogram"].sum(1)
+    def count_activations(self, columns: int | slice = slice(None)) -> np.ndarray:
+        """Return the number of tokens on which each of `columns` is active."""
+        return self.collected.histogram[columns].sum(-1)
 
-    @cached_property
-    def _pieces(self) -> list[list[str]]:
-        return [sequence.pieces for sequence in self.sequences]
+    def get_rates(self, columns: int | slice = slice(None)) -> np.ndarray:
+        return self.count_activations(columns) / max(1, self.about.tokens)
+
+    def get_peaks(self, columns: int | slice = slice(None)) -> np.ndarray:
+        """Return the highest activation of each of `columns`, or 0 if it was never active."""
+        return self.collected.examples["top"].scores[columns].max(-1)
 
     def get_examples(self, kind: str, column: int) -> list[Example]:
         """Return a feature's unique examples, in descending order of activation. `kind` is "top" or "sampled"."""
-        keys = f"{kind}.sequence", f"{kind}.position", f"{kind}.values"
-        indices, positions, windows = (self.arrays[key][column] for key in keys)
-        examples = []
-        for index, position, window in zip(indices.tolist(), positions.tolist(), windows):
+        slots, examples = self.collected.examples[kind], []
+        for index, position, window in zip(*(array[column].tolist() for array in slots[1:])):
             if index < 0:
                 continue
-            sequence = self.sequences[index]
-            start, stop = max(0, position - TOKENS_BEFORE), min(len(sequence.ids), position + TOKENS_AFTER + 1)
-            pieces = self._pieces[index]
-            token = pieces[position] or self.vocabulary.get_token_labels([sequence.ids[position]])[0]
-            values = window[start - position + TOKENS_BEFORE : stop - position + TOKENS_BEFORE].tolist()
-            peak = float(window[TOKENS_BEFORE])
-            examples.append(Example(peak, token, position, pieces[start:stop], values, sequence.text, sequence.ids))
+            ids, text, ends = self.collected.sequences[index]
+            start, stop = max(0, position - TOKENS_BEFORE), min(len(ids), position + TOKENS_AFTER + 1)
+            pieces = [
+                text[left:right] for left, right in pairwise([ends[start - 1] if start else 0, *ends[start:stop]])
+            ]
+            token = pieces[position - start] or self.model.tokens.get_token_labels([ids[position]])[0]
+            values = window[start - position + TOKENS_BEFORE : stop - position + TOKENS_BEFORE]
+            examples.append(Example(window[TOKENS_BEFORE], token, position, pieces, values, text, ids))
         unique = {(example.text, example.token): example for example in sorted(examples)}
         return sorted(unique.values(), key=lambda example: -example.activation)
-
-    def get_logit_effects(self, kind: str, column: int) -> list[LogitEffect]:
-        """Return a feature's largest direct effects on the logits. `kind` is "promotes" or "suppresses"."""
-        ids = [token for token in self.arrays[f"{kind}.indices"][column].tolist() if token >= 0]
-        effects = self.arrays[f"{kind}.values"][column].tolist()
-        return list(map(LogitEffect, self.vocabulary.get_token_labels(ids), ids, effects))
 
     def get_top_tokens(self, column: int) -> list[str]:
         """Return the unique tokens on which a feature is active in its top examples."""
         return list(dict.fromkeys(example.token for example in self.get_examples("top", column)))
 
+    @cached_property
+    def _logit_table(self) -> Tensor | None:
+        """The map from a decoder vector to its effects on the logits; None unless it is in the residual stream."""
+        if self.spec.d_out != len(self.model.unembedding.norm.gain):
+            return None
+        table = self.model.unembedding.compute_logit_effects(self.model.tokens.vocabulary_size)
+        return table.to(self.dictionary.b_enc.device)
+
+    def compute_logit_effects(self, layer: int, indices: Sequence[int]) -> list[LogitEffects]:
+        """Return the largest direct effects of features of one layer. A feature that was never active has none."""
+        group, results = self.spec.feature_layers.index(layer), dict.fromkeys(indices, LogitEffects([], []))
+        active = [index for index in indices if self.get_peaks(group * self.spec.features + index)]
+        if active and self._logit_table is not None:
+            vectors = weights.sum_decoder_vectors(self.dictionary, group, active)
+            ranked = weights.compute_top_scores(vectors, self._logit_table, LOGIT_EFFECT_COUNT, include_smallest=True)
+            promoted, suppressed = (map(self._label_effects, *result) for result in ranked)
+            results |= zip(active, map(LogitEffects, promoted, suppressed))
+        return [results[index] for index in indices]
+
+    def _label_effects(self, values: np.ndarray, ids: np.ndarray) -> list[LogitEffect]:
+        return [*map(LogitEffect, self.model.tokens.get_token_labels(ids.tolist()), ids.tolist(), values.tolist())]
+
+    def iterate_logit_effects(self) -> Iterator[LogitEffects]:
+        """Yield the logit effects of every feature, in the order of the columns."""
+        for layer in self.spec.feature_layers:
+            for start in range(0, self.spec.features, BLOCK_SIZE):
+                yield from self.compute_logit_effects(layer, range(self.spec.features)[start : start + BLOCK_SIZE])
+
     def __getitem__(self, identifier: FeatureLike) -> Record:
         feature = Feature.parse(self.spec, identifier)
         column = feature.to_flat_index(self.spec)
-        nearest = zip(self.arrays["neighbours.indices"][column], self.arrays["neighbours.values"][column].tolist())
+        ((promotes, suppresses),) = self.compute_logit_effects(feature.layer, [feature.index])
+        nearest = find_neighbours(self.dictionary, feature.get_group_index(self.spec), [feature.index])
         return Record(
             feature=feature,
-            rate=float(self.activation_counts[column] / max(1, self.about.tokens)),
+            rate=float(self.get_rates(column)),
             tokens=self.about.tokens,
             text=self.about.text,
             examples=self.get_examples("top", column),
             sampled=self.get_examples("sampled", column),
-            promotes=self.get_logit_effects("promotes", column),
-            suppresses=self.get_logit_effects("suppresses", column),
+            promotes=promotes,
+            suppresses=suppresses,
             neighbours=[
                 Neighbour(Feature.from_flat_index(self.spec, other), cosine, self.get_top_tokens(other))
-                for other, cosine in nearest
+                for other, cosine in zip(nearest.indices[0], nearest.values[0].tolist())
             ],
         )
 
@@ -121,125 +152,11 @@ class Records:
         """Return one row per feature: layer, feature, rate, peak activation, top tokens and promoted tokens."""
         from pandas import DataFrame
 
-        columns = range(len(self.activation_counts))
-        features = [Feature.from_flat_index(self.spec, column) for column in columns]
-        top_effects = (self.get_logit_effects("promotes", column)[:3] for column in columns)
-        return DataFrame(features, columns=["layer", "feature"]).assign(
-            rate=self.activation_counts / max(1, self.about.tokens),
-            peak=self.arrays["top.values"][..., TOKENS_BEFORE].max(1),
-            fires_on=[self.get_top_tokens(column) for column in columns],
-            promotes=[[effect.token for effect in effects] for effects in top_effects],
-        )
-
-    def save(self, path: str | Path) -> None:
-        """Write one safetensors file, which includes the examples' source text.
-
-        An existing file at `path` is overwritten only if it is a records file.
-        """
-        path = Path(path).expanduser()
-        require_records_path(path)
-        texts = [sequence.text.encode() for sequence in self.sequences]
-        arrays = {
-            **self.arrays,
-            "sequences.ids": np.array([token for sequence in self.sequences for token in sequence.ids], np.int32),
-            "sequences.ends": np.array([end for sequence in self.sequences for end in sequence.ends], np.int32),
-            "sequences.lengths": np.array([len(sequence.ids) for sequence in self.sequences], np.int32),
-            "sequences.text": np.frombuffer(bytearray(b"".join(texts)), np.uint8),
-            "sequences.bytes": np.array([len(text) for text in texts], np.int32),
-        }
-        fields = {"records_version": FORMAT_VERSION, **self.about._asdict()}
-        metadata = {key: str(value) for key, value in fields.items()}
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        with lock_file(path):
-            write_tensors(get_temporary_path(path), tensors, metadata)
-            commit_atomically(path)
-
-
-def _read_metadata(path: Path) -> RecordsMetadata:
-    with open_tensors(path) as file:
-        metadata = file.metadata() or {}
-    if "records_version" not in metadata:
-        raise UserError(f"{path} has no records_version in its metadata; expected a records file")
-    if int(version := metadata["records_version"]) > FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version} > {FORMAT_VERSION}; upgrade dictlearn")
-    return RecordsMetadata(metadata["dictionary"], metadata["text"], int(metadata["tokens"]))
-
-
-def require_records_path(path: Path) -> None:
-    """Raise UserError unless `path` is unused or is a records file, which may be truncated."""
-    require_writable(path.parent)
-    if path.exists():
-        with path.open("rb") as file:
-            header = file.read(HEADER_BYTES)
-        if header and b'"records_version"' not in header:
-            raise UserError(f"{path} exists and is not a records file, so it cannot be overwritten; name another file")
-
-
-def locate_records(dictionary_directory: Path, fingerprint: str) -> ResultFile:
-    """Return the default records file for the dictionary weights with `fingerprint`."""
-    pattern = "records/{}.safetensors"
-    return ResultFile.locate(dictionary_directory, pattern, fingerprint, lambda path: _read_metadata(path).dictionary)
-
-
-def load_records(path: Path, model: LanguageModel, dictionary: Dictionary) -> Records:
-    """Read a file that `Records.save` wrote. Raise UserError if its fingerprint is not that of `dictionary`."""
-    about = _read_metadata(path)
-    if not is_same_dictionary(about.dictionary, dictionary.compute_fingerprint()):
-        raise UserError(f"{path} contains the records of another dictionary, with fingerprint {about.dictionary}")
-    with open_tensors(path) as file:
-        arrays = {name: read_verified_tensor(file, name).clone().numpy() for name in file.keys()}  # noqa: SIM118
-
-    def pop_rows(name: str, sizes: np.ndarray) -> list[np.ndarray]:
-        return np.split(arrays.pop(f"sequences.{name}"), sizes.cumsum())[:-1]
-
-    lengths, sizes = arrays.pop("sequences.lengths"), arrays.pop("sequences.bytes")
-    sequences = [
-        TokenizedSequence(ids.tolist(), text.tobytes().decode(), ends.tolist())
-        for ids, text, ends in zip(pop_rows("ids", lengths), pop_rows("text", sizes), pop_rows("ends", lengths))
-    ]
-    return Records(dictionary.spec, model.tokens, about, arrays, sequences)
-
-
-def collect_records(
-    model: LanguageModel,
-    dictionary: Dictionary,
-    batches: Iterable[list[TokenizedSequence]],
-    text_name: str,
-    token_count: int,
-) -> Records:
-    """Encode `batches` and return the records of every feature.
-
-    Args:
-        text_name: The display name of the text in `batches`.
-        token_count: The approximate maximum number of tokens in `batches`, for the progress bar.
-    """
-    model.unembedding  # noqa: B018  (raises for an unsupported unembedding before any text is read)
-    collector = ExampleCollector(dictionary.b_enc.numel())
-    with ProgressBar("Gathering examples", total=token_count, unit="tok", unit_scale=True) as progress:
-        for batch in batches:
-            encoded = encode_batch(model, {"": dictionary}, [sequence.ids for sequence in batch])
-            collector.add_batch(batch, encoded.to_csr_matrix(), int(encoded.keep_mask.sum()))
-            progress.update(min(token_count, collector.token_count) - progress.n)
-    collector.prune_sequences()
-
-    indices = np.array(sorted(collector.sequences), np.int32)
-    is_active = collector.histogram.sum(1) > 0
-    promoted, suppressed = weights.compute_logit_effects(model, dictionary, is_active, LOGIT_EFFECTS)
-    neighbours = weights.find_neighbours(dictionary, NEIGHBOURS)
-    ranked = {"promotes": promoted, "suppresses": suppressed, "neighbours": neighbours}
-    arrays = {
-        "histogram": collector.histogram,
-        "decoder_norms": dictionary.compute_decoder_norms().flatten(0, 1).numpy(),
-        **_build_example_arrays("top", collector.top, indices),
-        **_build_example_arrays("sampled", collector.sampled, indices),
-        **{f"{kind}.{part}": array for kind, pair in ranked.items() for part, array in pair._asdict().items()},
-    }
-    about = RecordsMetadata(dictionary.compute_fingerprint(), text_name, collector.token_count)
-    sequences = [collector.sequences[index] for index in indices.tolist()]
-    return Records(dictionary.spec, model.tokens, about, arrays, sequences)
-
-
-def _build_example_arrays(kind: str, examples: TopExamples, indices: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the arrays of `examples`, with each sequence index replaced by its position in the sorted `indices`."""
-    remapped = np.where(examples.sequence < 0, -1, np.searchsorted(indices, examples.sequence)).astype(np.int32)
-    return {f"{kind}.sequence": remapped, f"{kind}.position": examples.position, f"{kind}.values": examples.values}
+        layers, indices = split_columns(self.spec, np.arange(self.feature_count))
+        all_effects = ProgressBar("Describing features", self.iterate_logit_effects(), total=self.feature_count)
+        fires_on, promotes = [], []
+        for column, effects in enumerate(all_effects):
+            fires_on.append(self.get_top_tokens(column))
+            promotes.append([effect.token for effect in effects.promotes[:3]])
+        columns = {"layer": layers, "feature": indices, "rate": self.get_rates(), "peak": self.get_peaks()}
+        return DataFrame(columns | {"fires_on": fires_on, "promotes": promotes})

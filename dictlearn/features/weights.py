@@ -1,4 +1,4 @@
-"""Statistics computed from decoder weights alone: direct logit effects and nearest neighbours."""
+"""Searches over decoder vectors, in chunks of bounded memory."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,6 @@ from torch.nn.functional import normalize
 from dictlearn_kernels import linear
 
 from ..dictionary.module import Dictionary
-from ..model.language_model import LanguageModel
 
 MAX_CHUNK_SCORES = 1 << 23
 
@@ -53,55 +52,6 @@ def sum_decoder_vectors(dictionary: Dictionary, group: int, features: list[int])
     for slot in rest:
         total += dictionary.get_decoder_vectors(group, slot, features)
     return total
-
-
-def compute_logit_effects(
-    model: LanguageModel, dictionary: Dictionary, mask: np.ndarray, count: int
-) -> tuple[TopKResult, TopKResult]:
-    """Return the `count` tokens that each feature most promotes and suppresses, with effects per unit of activation.
-
-    Args:
-        mask: The features to compute, [layers·features]. The others get token id −1, as do all features if `d_out`
-            differs from the width of the residual stream.
-    """
-    spec = dictionary.spec
-    count = min(count, model.tokens.vocabulary_size)
-    promoted, suppressed = (
-        TopKResult(np.zeros((len(mask), count), np.float32), np.full((len(mask), count), -1)) for _ in range(2)
-    )
-    if spec.d_out != len(model.unembedding.norm.gain):
-        return promoted, suppressed
-    table = model.unembedding.compute_logit_effects(model.tokens.vocabulary_size).to(dictionary.b_enc.device)
-    for group, group_mask in enumerate(mask.reshape(spec.group_count, -1)):
-        if len(features := np.flatnonzero(group_mask)):
-            ranked = compute_top_scores(
-                sum_decoder_vectors(dictionary, group, features.tolist()), table, count, include_smallest=True
-            )
-            for result, part in zip((promoted, suppressed), ranked):
-                result.values[group * spec.features + features] = part.values
-                result.indices[group * spec.features + features] = part.indices
-    return promoted, suppressed
-
-
-def get_unit_decoders(dictionary: Dictionary, group: int) -> Tensor:
-    """Return the unit-norm decoder vectors at the first site where `group` enters the model, [features, d_out]."""
-    slot = dictionary.spec.get_intervention_slots(group)[0]
-    return torch.nn.functional.normalize(
-        dictionary.get_weight_matrix("w_dec", dictionary.spec.get_matrix_index(group, slot))
-    )
-
-
-def find_neighbours(dictionary: Dictionary, count: int) -> TopKResult:
-    """Return the cosines and flat indices of each feature's `count` nearest decoders within its layer."""
-    spec, parts = dictionary.spec, []
-    for group in range(spec.group_count):
-        unit = get_unit_decoders(dictionary, group)
-        (nearest,) = compute_top_scores(unit, unit, count + 1)
-        is_self = nearest.indices == np.arange(spec.features)[:, None]
-        order = np.argsort(is_self, axis=1, kind="stable")[:, :-1]
-        cosines, indices = (np.take_along_axis(array, order, 1) for array in nearest)
-        parts.append((cosines, indices + group * spec.features))
-    return TopKResult(*map(np.concatenate, zip(*parts)))
 
 
 def find_nearest_decoders(

@@ -4,7 +4,7 @@ import argparse
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from ..api.features import RECORD_TOKENS, Features
+from ..api.features import RECORD_TOKENS, Features, open_features
 from ..attribution.ablation import AblationCheck, check_by_ablation
 from ..attribution.graph import Graph
 from ..attribution.graph_data import EDGE_SHARE, NODE_SHARE, GraphData
@@ -12,7 +12,6 @@ from ..attribution.neuronpedia import serialize_graph
 from ..attribution.outputs import TargetSpec
 from ..attribution.pruning import PrunedGraph
 from ..errors import UserError
-from ..features.collection import LoadOptions
 from ..features.ids import Feature
 from ..pages import to_json_value
 from ..storage.files import write_json
@@ -87,7 +86,7 @@ def write_graph_page(
 def main(arguments: argparse.Namespace) -> None:
     with _open_output_directory(directory := Path(arguments.out).expanduser()) as staging:
         prompt = _read_prompt(arguments)
-        features = Features(arguments.dictionary, arguments.model, **LoadOptions.from_arguments(arguments)._asdict())
+        features = open_features(arguments)
         graph = features.attribute(prompt, arguments.nodes, _parse_target(features, arguments))
         pruned = graph.pruned(arguments.node_share, arguments.edge_share)
         ablation = check_by_ablation(graph) if arguments.check else None

@@ -10,6 +10,7 @@ from ..attribution.ablation import AblationCheck
 from ..attribution.graph import Graph
 from ..attribution.groups import find_membership
 from ..attribution.pruning import PrunedGraph
+from ..features.ids import Feature
 from ..pages import Page, to_script_json
 
 TITLE = "Attribution graph of"
@@ -17,13 +18,15 @@ MAX_EXAMPLES, MAX_BRANCHES = 4, 3  # Displayed per feature and per edge.
 SCRIPTS = ("circuit.js", "state.js", "layout.js", "diagram.js", "overview.js", "panel.js", "view.js")
 
 
-def _serialize_record(features: Features, feature: Any) -> dict[str, Any]:
-    record = features[feature]
+def _serialize_record(features: Features, feature: Feature) -> dict[str, Any]:
+    records, column = features.records, feature.to_flat_index(features.spec)
+    examples = records.get_examples("top", column)[:MAX_EXAMPLES]
+    (effects,) = records.compute_logit_effects(feature.layer, [feature.index])
     return {
-        "labels": [*map(str, record.labels)],
-        "rate": record.rate,
-        "examples": [[example.pieces, example.activations] for example in record.examples[:MAX_EXAMPLES]],
-        "promotes": [effect.token for effect in record.promotes],
+        "labels": [*map(str, features.labels.get(feature, []))],
+        "rate": records.get_rates(column),
+        "examples": [[example.pieces, example.activations] for example in examples],
+        "promotes": [effect.token for effect in effects.promotes],
     }
 
 

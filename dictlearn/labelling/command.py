@@ -4,9 +4,8 @@ import argparse
 
 import numpy as np
 
-from ..api.features import Features
+from ..api.features import open_features
 from ..errors import UserError
-from ..features.collection import LoadOptions
 from ..features.ids import Feature
 from ..features.labels import locate_labels, save_labels
 from ..storage.outputs import require_writable
@@ -23,7 +22,7 @@ def main(arguments: argparse.Namespace) -> None:
         raise UserError("--endpoint (a URL) and --labeller (the name of a model there) must be passed together")
     if not arguments.endpoint and (arguments.features or arguments.dry_run):
         raise UserError("--features and --dry-run require --endpoint; rules are fitted to all features")
-    features = Features(arguments.dictionary, arguments.model, **LoadOptions.from_arguments(arguments)._asdict())
+    features = open_features(arguments)
     assert features.directory
     file, spec = locate_labels(features.directory, features.dictionary.compute_fingerprint()), features.spec
     require_writable(file.path.parent)

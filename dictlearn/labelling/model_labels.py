@@ -35,8 +35,7 @@ class Excerpts:
     """Formats the tokens of one split as text excerpts."""
 
     def __init__(self, split: SampleSplit) -> None:
-        self.split, self.pieces = split, [sequence.pieces for sequence in split.sequences]
-        self.starts = np.cumsum([0, *map(len, self.pieces)])
+        self.split, self.starts = split, split.sequences.token_starts
 
     def get_active_rows(self, column: int) -> np.ndarray:
         """Return the rows at which feature `column` is active, by descending activation."""
@@ -46,7 +45,7 @@ class Excerpts:
     def __call__(self, row: int) -> str:
         """Return the token at `row` between << and >>, with its context."""
         index = np.searchsorted(self.starts, self.split.kept[row], "right") - 1
-        pieces, position = self.pieces[index], self.split.kept[row] - self.starts[index]
+        pieces, position = self.split.sequences[int(index)].pieces, self.split.kept[row] - self.starts[index]
         before = "".join(pieces[max(0, position - TOKENS_BEFORE) : position])
         after = "".join(pieces[position + 1 : position + 1 + TOKENS_AFTER])
         return f"{before}<<{pieces[position]}>>{after}".replace("\n", "⏎")

@@ -3,65 +3,36 @@
 A rule starts as one clause. It may gain a second clause that narrows it, and then an alternative case.
 """
 
-from itertools import chain
+from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from ..features.labels import FeatureLabel
-from ..features.rules import CATEGORICAL_PROPERTIES, NUMERIC_PROPERTIES, Clause, Rule
+from ..features.rules import Clause, Rule
 from ..progress import ProgressBar
 from .sample import LabellingSample, SampleSplit
+from .token_properties import VARIABLE_LIMIT, CodeColumn, TokenProperty, compute_properties
 
 MIN_FIT_ACTIVATIONS, MIN_SCORE_ACTIVATIONS = 6, 3  # Active tokens in the fitting split and in the scoring split.
 MIN_F1 = 0.5  # A rule needs this F1 on the scoring split to become a label.
 MIN_GAIN = 0.03  # The F1 gain that is required to extend a rule.
 MIN_BASELINE_MARGIN = 0.1  # The required F1 margin over the rule "on every token".
 MAX_VALUES, MIN_VALUE_HITS = 40, 2  # Values per clause, and active tokens per value.
-VARIABLE_LIMIT = 160  # Variables are clipped to this value, and ranges that reach it are open-ended.
 
 
 class ClauseFit(NamedTuple):
     """A fitted clause, and the F1 of the rule that includes it."""
 
     f1: float
-    key: str  # A key of CATEGORIES or VARIABLES.
-    is_selected: np.ndarray  # [codes]
+    key: str  # of the property
+    codes: np.ndarray  # those for which the clause is true
     values: list
 
 
-class TokenProperties:
-    """Every category and variable as an integer code per token, for the fitting and scoring splits."""
-
-    def __init__(self, sample: LabellingSample) -> None:
-        self.codes: dict[str, list[np.ndarray]] = {}
-        self.names: dict[str, list[str]] = {}
-        pieces = [[sequence.pieces for sequence in split.sequences] for split in (sample.fitting, sample.scoring)]
-        for key, category in CATEGORICAL_PROPERTIES.items():
-            code_by_value: dict[str, int] = {}
-            split_codes = [
-                [code_by_value.setdefault(value, len(code_by_value)) for value in chain(*map(category, sequences))]
-                for sequences in pieces
-            ]
-            self.codes[key], self.names[key] = self._select_kept(sample, split_codes), list(code_by_value)
-        for key, variable in NUMERIC_PROPERTIES.items():
-            values = [np.concatenate([*map(variable, sequences)]).clip(-1, VARIABLE_LIMIT) + 1 for sequences in pieces]
-            self.codes[key] = self._select_kept(sample, values)
-        self.sizes = {key: len(self.names[key]) if key in self.names else VARIABLE_LIMIT + 2 for key in self.codes}
-        self.totals = {key: self.count_codes(key, slice(None)) for key in self.codes}
-
-    @staticmethod
-    def _select_kept(sample: LabellingSample, split_codes: list) -> list[np.ndarray]:
-        splits = sample.fitting, sample.scoring
-        return [np.array(codes, np.intp)[split.kept] for codes, split in zip(split_codes, splits)]
-
-    def count_codes(self, key: str, rows: np.ndarray | slice) -> np.ndarray:
-        """Return the count of each code of `key` at `rows` of the fitting split, [codes]."""
-        return np.bincount(self.codes[key][0][rows], minlength=self.sizes[key])
-
-    def evaluate_clause(self, fit: ClauseFit, split_index: int) -> np.ndarray:
-        """Return a mask, [tokens], of where `fit` is true in split `split_index`: 0 is fitting and 1 is scoring."""
-        return fit.is_selected[self.codes[fit.key][split_index]]
+Properties = Mapping[str, TokenProperty]
+CountTokens = Callable[[CodeColumn, np.ndarray], np.ndarray]  # The eligible tokens that have each of some codes.
 
 
 class RuleCounts(NamedTuple):
@@ -75,20 +46,19 @@ class RuleCounts(NamedTuple):
         return 2 * (self.hits + hits) / (self.positives + self.predicted + predicted)
 
 
-def _fit_values(key: str, names: list[str], hits: np.ndarray, totals: np.ndarray, base: RuleCounts) -> ClauseFit:
-    """Fit a clause to a category, given the active (`hits`) and total token counts of each code.
+def _fit_values(
+    key: str, names: list[str], codes: np.ndarray, hits: np.ndarray, totals: np.ndarray, base: RuleCounts
+) -> ClauseFit:
+    """Fit a clause to a category, given the active (`hits`) and total token counts of each of `codes`.
 
     Values are added in order of precision, up to the maximum F1. Of those, the `MAX_VALUES` with most hits are kept.
     """
-    codes = np.flatnonzero(hits >= MIN_VALUE_HITS)
-    codes = codes[np.argsort(-hits[codes] / (totals[codes] + 1), kind="stable")]
-    scores = base.compute_f1(np.cumsum(np.r_[0, hits[codes]]), np.cumsum(np.r_[0, totals[codes]]))
-    codes = codes[: scores.argmax()]
-    codes = codes[np.argsort(-hits[codes], kind="stable")[:MAX_VALUES]]
-    is_selected = np.zeros(len(hits), bool)
-    is_selected[codes] = True
-    f1 = float(base.compute_f1(hits[codes].sum(), totals[codes].sum()))
-    return ClauseFit(f1, key, is_selected, [names[code] for code in codes])
+    order = np.argsort(-hits / (totals + 1), kind="stable")
+    scores = base.compute_f1(np.cumsum(np.r_[0, hits[order]]), np.cumsum(np.r_[0, totals[order]]))
+    order = order[: scores.argmax()]
+    order = order[np.argsort(-hits[order], kind="stable")[:MAX_VALUES]]
+    f1 = float(base.compute_f1(hits[order].sum(), totals[order].sum()))
+    return ClauseFit(f1, key, codes[order], [names[code] for code in codes[order]])
 
 
 def _fit_range(key: str, hits: np.ndarray, totals: np.ndarray, base: RuleCounts) -> ClauseFit:
@@ -106,50 +76,69 @@ def _fit_range(key: str, hits: np.ndarray, totals: np.ndarray, base: RuleCounts)
         if f1 <= best_f1:
             break
         best_f1, low, stop = f1, start, end
-    codes = np.arange(len(hits))
-    return ClauseFit(best_f1, key, (low < codes) & (codes <= stop), [low, None if stop > VARIABLE_LIMIT else stop - 1])
+    return ClauseFit(best_f1, key, np.arange(low, stop) + 1, [low, None if stop > VARIABLE_LIMIT else stop - 1])
 
 
-def _fit_clause(
-    properties: TokenProperties, active_rows: np.ndarray, totals: dict[str, np.ndarray], base: RuleCounts
-) -> ClauseFit:
-    """Return the best clause over the tokens that `totals` counts. `active_rows` are the active ones of those."""
-    fits = [
-        _fit_values(key, properties.names[key], properties.count_codes(key, active_rows), total, base)
-        if key in CATEGORICAL_PROPERTIES
-        else _fit_range(key, properties.count_codes(key, active_rows), total, base)
-        for key, total in totals.items()
-    ]
+def _fit_clause(properties: Properties, active_rows: np.ndarray, count: CountTokens, base: RuleCounts) -> ClauseFit:
+    """Return the best clause over the tokens that `count` counts. `active_rows` are the active ones of those."""
+    fits = []
+    for key, (column, _, names) in properties.items():
+        if names is None:
+            hits = np.bincount(column.codes[active_rows], minlength=len(column.totals))
+            fits.append(_fit_range(key, hits, count(column, np.arange(len(hits))), base))
+        else:
+            codes, hits = column.count_codes(active_rows)
+            codes, hits = codes[hits >= MIN_VALUE_HITS], hits[hits >= MIN_VALUE_HITS]
+            fits.append(_fit_values(key, names, codes, hits, count(column, codes), base))
     return max(fits, key=lambda fit: fit.f1)
 
 
-def _fit_narrowing(properties: TokenProperties, active_rows: np.ndarray, matches: np.ndarray) -> ClauseFit:
-    """Return the clause that best narrows a case, given the mask `matches` of the tokens where it is true."""
-    rows = np.flatnonzero(matches)
-    inside = {key: properties.count_codes(key, rows) for key in properties.codes}
-    return _fit_clause(properties, active_rows[matches[active_rows]], inside, RuleCounts(len(active_rows)))
+def _find_case_rows(properties: Properties, case: list[ClauseFit], is_scoring: bool = False) -> np.ndarray:
+    """Return the rows of the fitting or the scoring split at which all clauses of `case` are true."""
+    first, *others = (properties[fit.key].scoring if is_scoring else properties[fit.key].fitting for fit in case)
+    rows = first.find_rows(case[0].codes)
+    for column, fit in zip(others, case[1:]):
+        rows = rows[np.isin(column.codes[rows], fit.codes)]
+    return rows
 
 
-def _fit_alternative(properties: TokenProperties, active_rows: np.ndarray, matches: np.ndarray) -> ClauseFit:
-    """Return the best alternative to a case, given the mask `matches` of the tokens where it is true."""
-    rows = np.flatnonzero(matches)
-    outside = {key: total - properties.count_codes(key, rows) for key, total in properties.totals.items()}
-    base = RuleCounts(len(active_rows), int(matches[active_rows].sum()), len(rows))
-    return _fit_clause(properties, active_rows[~matches[active_rows]], outside, base)
+def _fit_narrowing(properties: Properties, active_rows: np.ndarray, case: list[ClauseFit]) -> ClauseFit:
+    """Return the clause that best narrows `case`."""
+    rows = _find_case_rows(properties, case)
+    hit_rows, base = active_rows[np.isin(active_rows, rows, assume_unique=True)], RuleCounts(len(active_rows))
+    return _fit_clause(properties, hit_rows, lambda column, codes: column.count_matches(rows, codes), base)
 
 
-def fit_rule(properties: TokenProperties, active_rows: np.ndarray) -> list[list[ClauseFit]]:
-    """Fit a rule to `active_rows` of the fitting split. Return its cases, each a conjunction of clauses."""
-    case = [_fit_clause(properties, active_rows, properties.totals, RuleCounts(len(active_rows)))]
-    if not MIN_F1 / 2 <= case[0].f1 <= 1 - MIN_GAIN:
+def _fit_alternative(properties: Properties, active_rows: np.ndarray, case: list[ClauseFit]) -> ClauseFit:
+    """Return the best alternative to `case`."""
+
+    def count_other_tokens(column: CodeColumn, codes: np.ndarray) -> np.ndarray:
+        return column.totals[codes] - column.count_matches(rows, codes)
+
+    rows = _find_case_rows(properties, case)
+    is_hit = np.isin(active_rows, rows, assume_unique=True)
+    base = RuleCounts(len(active_rows), int(is_hit.sum()), len(rows))
+    return _fit_clause(properties, active_rows[~is_hit], count_other_tokens, base)
+
+
+def fit_rule(properties: Properties, active_rows: np.ndarray) -> list[list[ClauseFit]]:
+    """Fit a rule to `active_rows` of the fitting split. Return its cases, each a conjunction of clauses.
+
+    There are none if no clause reaches half of `MIN_F1`, so a rule matches at most a multiple of the active tokens.
+    """
+    case = [
+        _fit_clause(properties, active_rows, lambda column, codes: column.totals[codes], RuleCounts(len(active_rows)))
+    ]
+    if case[0].f1 < MIN_F1 / 2:
+        return []
+    if case[0].f1 > 1 - MIN_GAIN:
         return [case]
-    matches = properties.evaluate_clause(case[0], 0)
-    if (narrowing := _fit_narrowing(properties, active_rows, matches)).f1 > case[0].f1 + MIN_GAIN:
-        case, matches = [*case, narrowing], matches & properties.evaluate_clause(narrowing, 0)
-    if (alternative := _fit_alternative(properties, active_rows, matches)).f1 <= case[-1].f1 + MIN_GAIN:
+    if (narrowing := _fit_narrowing(properties, active_rows, case)).f1 > case[0].f1 + MIN_GAIN:
+        case = [*case, narrowing]
+    if (alternative := _fit_alternative(properties, active_rows, case)).f1 <= case[-1].f1 + MIN_GAIN:
         return [case]
     # Refit the first case, which may cover some tokens that belong to the second.
-    refitted = _fit_alternative(properties, active_rows, properties.evaluate_clause(alternative, 0))
+    refitted = _fit_alternative(properties, active_rows, [alternative])
     return [[refitted] if refitted.f1 >= alternative.f1 else case, [alternative]]
 
 
@@ -159,16 +148,17 @@ def _get_active_rows(split: SampleSplit, column: int) -> np.ndarray:
 
 def label_by_rules(sample: LabellingSample) -> dict[int, FeatureLabel]:
     """Return labels by column, for the features whose rule passes the F1 thresholds on the scoring split."""
-    properties, labels = TokenProperties(sample), {}
-    for column in ProgressBar("Fitting rules", range(sample.fitting.acts.shape[1]), unit="feature"):
+    properties, labels = compute_properties(sample), {}
+    fit_counts, score_counts = (np.diff(split.acts.indptr) for split in (sample.fitting, sample.scoring))
+    columns = np.flatnonzero((fit_counts >= MIN_FIT_ACTIVATIONS) & (score_counts >= MIN_SCORE_ACTIVATIONS))
+    for column in ProgressBar("Fitting rules", columns.tolist(), unit="feature"):
         active_rows, scored_rows = _get_active_rows(sample.fitting, column), _get_active_rows(sample.scoring, column)
-        if len(active_rows) < MIN_FIT_ACTIVATIONS or len(scored_rows) < MIN_SCORE_ACTIVATIONS:
+        if not (cases := fit_rule(properties, active_rows)):
             continue
-        cases = fit_rule(properties, active_rows)
-        matches = np.any([np.all([properties.evaluate_clause(fit, 1) for fit in case], 0) for case in cases], 0)
-        hits, predicted = int(matches[scored_rows].sum()), int(matches.sum())
+        matches = reduce(np.union1d, (_find_case_rows(properties, case, is_scoring=True) for case in cases))
+        hits, predicted = int(np.isin(scored_rows, matches, assume_unique=True).sum()), len(matches)
         f1 = 2 * hits / (predicted + len(scored_rows))
-        baseline_f1 = 2 * len(scored_rows) / (len(matches) + len(scored_rows))
+        baseline_f1 = 2 * len(scored_rows) / (len(sample.scoring.kept) + len(scored_rows))
         if f1 >= max(MIN_F1, baseline_f1 + MIN_BASELINE_MARGIN):
             rule = Rule([[Clause(fit.key, fit.values) for fit in case] for case in cases])
             precision, recall = hits / predicted, hits / len(scored_rows)

@@ -17,7 +17,7 @@ DIGEST_MODULUS = 2**64
 CPU_CHUNK_ELEMENTS, GPU_CHUNK_ELEMENTS = 1 << 17, 1 << 21  # On a CPU, the temporaries of one chunk fit in cache.
 
 
-def _mix_bits(words: np.ndarray) -> np.ndarray:
+def mix_bits(words: np.ndarray) -> np.ndarray:
     """Apply SplitMix64's finalizer, a bijection of uint64 that maps 0 to 0."""
     words = (words ^ (words >> 30)) * 0xBF58476D1CE4E5B9
     words = (words ^ (words >> 27)) * 0x94D049BB133111EB
@@ -27,7 +27,7 @@ def _mix_bits(words: np.ndarray) -> np.ndarray:
 def _generate_multipliers(seed: str, start: int, count: int) -> np.ndarray:
     """Return `count` odd pseudorandom uint64 values, from index `start` of the sequence that `seed` selects."""
     offset = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little")
-    return _mix_bits(np.arange(start, start + count, dtype=np.uint64) + offset) | 1
+    return mix_bits(np.arange(start, start + count, dtype=np.uint64) + offset) | 1
 
 
 @lru_cache(maxsize=8)
@@ -53,7 +53,7 @@ def compute_matrix_digest(name: str, index: int, matrix: Tensor, first_row: int 
     row_sums = multipliers.new_empty(row_count)
     for rows, sums in zip(matrix.detach().split(chunk_rows), row_sums.split(chunk_rows)):
         torch.sum(rows.float().view(torch.int32).long().mul_(multipliers), 1, out=sums)
-    row_hashes = _mix_bits(row_sums.cpu().numpy().view(np.uint64))
+    row_hashes = mix_bits(row_sums.cpu().numpy().view(np.uint64))
     return int((row_hashes * _generate_multipliers(f"{name}[{index}]", first_row, row_count)).sum())
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..progress import ProgressBar
 from ..worker import PolledProgressBar
@@ -40,7 +40,8 @@ SelectPassages = Callable[[int, Document, int], Sequence[Document]]
 Passage = tuple[int, int, Location, Document]  # cursor, shard index, location of its row, content
 
 
-def _mix_bits(value: int) -> int:
+def mix_bits(value: Any) -> Any:
+    """Apply SplitMix64 to an integer, or to each element of a uint64 array."""
     value = (value + 0x9E3779B97F4A7C15) & UINT64_MASK
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & UINT64_MASK
     value = (value ^ value >> 27) * 0x94D049BB133111EB & UINT64_MASK
@@ -51,7 +52,7 @@ def hash_integers(*values: int) -> int:
     """Hash `values`, modulo 2**64, to a uniform value in range(PRIORITY_RANGE). Each is mixed in by SplitMix64."""
     state = 0
     for value in values:
-        state = _mix_bits(state + value)
+        state = mix_bits(state + value)
     return state >> 2
 
 
@@ -76,9 +77,9 @@ class PassageHasher:
             copy_index = self.document_count
         state = (self.salt ^ key) + copy_index * GOLDEN_STEP
         if passage_count == 1:
-            return [_mix_bits(state) >> 2]
-        state = _mix_bits(state)
-        return [_mix_bits(state + index) >> 2 for index in range(passage_count)]
+            return [mix_bits(state) >> 2]
+        state = mix_bits(state)
+        return [mix_bits(state + index) >> 2 for index in range(passage_count)]
 
 
 class CorpusPart(NamedTuple):

@@ -172,6 +172,18 @@ def test_search_accepts_planted_members_and_rejects_decoys(label_batches, seed):
     assert [peaks[index] for index in range(9)] == pytest.approx([4, 10, 18, 27, 38, 50, 65, 80, 100], rel=0.1, abs=3)
 
 
+def test_search_in_blocks_equals_search_of_all_features(label_batches, monkeypatch):
+    def list_results():
+        planted = {"break_predictor": WRAPPED_FEATURES["break_predictor"]}
+        decoys = [*WRAPPED_FEATURES["boundary"], *DECOYS[::4], lambda y, *_: np.zeros(len(y["token"]))]
+        result = find_members(label_batches[WRAPPED], planted, decoys, 0)[2]["break_predictor"]
+        return result.tuned_columns, [(each.column, each.failure, round(each.effect, 6)) for each in result.candidates]
+
+    expected = list_results()
+    monkeypatch.setattr("analysis.families.membership.BLOCK_SIZE", 12)
+    assert list_results() == expected and len(expected[1]) > 4
+
+
 def sample_token_noise(y, rng_seed, std):
     """Return Gaussian noise, [tokens], that is constant for each token id."""
     return np.random.default_rng(rng_seed).normal(0, std, 60_000)[y["token"].astype(int)]

@@ -1,5 +1,6 @@
 """Browser tests that compare the dashboard with the records that it displays."""
 
+import re
 import shutil
 
 import pytest
@@ -22,6 +23,7 @@ def site(tiny_run, tmp_path_factory):
 
 
 def get_listed_features(page):
+    page.locator("#view:not([aria-busy]) table").first.wait_for()
     page.wait_for_timeout(200)
     return page.locator("#view table").first.locator("td:first-child").all_inner_texts()
 
@@ -152,3 +154,31 @@ def test_sorted_search_lists_weak_matches_last(site, open_page):
     counts = [text.split()[-4::2] for text in page.locator("#view td:nth-child(2)").all_inner_texts()]
     is_weak = [2 * int(matching) < int(total) for matching, total in counts]
     assert is_weak == sorted(is_weak) and set(is_weak) == {False, True}
+
+
+def test_large_dashboard_loads_only_what_it_shows(site, open_page, tmp_path, monkeypatch):
+    records = site[1]
+    monkeypatch.setattr("dictlearn.dashboard.site.SHARD_SIZE", 4)
+    monkeypatch.setattr("dictlearn.dashboard.site.SCAN_SIZE", 8)
+    monkeypatch.setattr("dictlearn.dashboard.token_index.FILE_INTEGERS", 64)
+    monkeypatch.setattr("dictlearn.features.neighbours.MAX_EXACT_FEATURES", 8)
+    write_dashboard(tmp_path, "name", records, {})
+
+    def list_loaded_files(page, kind):
+        return [stem for stem in page.evaluate("Object.keys(DATA)") if re.fullmatch(rf"{kind}\d+", stem)]
+
+    page = open_page(tmp_path / "index.html", "#?rows=8")
+    assert len(get_listed_features(page)) == 8 and page.evaluate("Object.keys(DATA).length") == 3
+    page = open_page(tmp_path / "index.html", "#1/1")
+    page.get_by_text("Fired on").wait_for()
+    assert list_loaded_files(page, "") == ["16"] and len(list_loaded_files(page, "rows-")) <= 7
+    assert str(records[1, 1].neighbours[0].feature) in page.locator("#view td a").all_inner_texts()
+
+    page = open_page(tmp_path / "index.html", '#?q="%5Cn"')
+    expected = {f"{row.layer}/{row.feature}" for row in records.table().itertuples() if "\n" in row.fires_on}
+    assert set(get_listed_features(page)) >= expected != set()
+    assert len(list_loaded_files(page, "postings-")) == 1 and not list_loaded_files(page, "")
+    page.get_by_role("link", name="context (not searched yet)").click()
+    page.get_by_role("link", name="context beyond the first 8 features").click()
+    page.get_by_role("link", name="context beyond the first 16 features").wait_for()
+    assert len(list_loaded_files(page, "")) == 4

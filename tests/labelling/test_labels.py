@@ -15,6 +15,7 @@ from scipy import sparse
 import dictlearn
 from analysis.families.concepts import Rater
 from dictlearn.cli import main
+from dictlearn.features.sequences import SequenceWriter
 from dictlearn.labelling.endpoint import Endpoint
 from dictlearn.labelling.model_labels import build_cases, label_by_model
 from dictlearn.labelling.rule_fitting import label_by_rules
@@ -46,7 +47,9 @@ def sample(pythia):
         acts = np.concatenate(
             [np.stack([rule(sequence.pieces, rng) for rule in PLANTED_RULES.values()], 1) for sequence in sequences]
         )
-        return SampleSplit(sequences, np.arange(len(acts)), sparse.csc_array(acts.astype(np.float32)))
+        return SampleSplit(
+            SequenceWriter(sequences).pack(), np.arange(len(acts)), sparse.csc_array(acts.astype(np.float32))
+        )
 
     return LabellingSample(build_split(read_prose()[:200]), build_split(read_prose()[200:]), "prose")
 

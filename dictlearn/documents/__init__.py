@@ -1,0 +1,1 @@
+"""Feature activations by document: their export to Parquet, search and comparison."""
