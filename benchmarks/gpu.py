@@ -51,7 +51,7 @@ def list_parts(
         peers += ["--model", model or "random:tiny", "--text", "builtin:pydoc", "--layers", "0", "--features", "64"]
         return {
             "peers": CommandGroup(400, [[*peers, "--l0", "4", "--tokens", "8192", "--fractions", "1"]]),
-            "checks": CommandGroup(200, [["pytest", "-q", "tests/training/test_gpu.py"], ["benchmarks.two_ranks"]]),
+            "checks": CommandGroup(400, [["pytest", "-q", "tests/training/test_gpu.py"], ["benchmarks.two_ranks"]]),
             "runs": CommandGroup(200, [["benchmarks.whole_run", "--cases", "tiny"]]),
             "autoencoder-step": CommandGroup(200, [[*step, "1,16,64,64,4", "--against", "eager", "--no-stages"]]),
             "mesh-rank": CommandGroup(

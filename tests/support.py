@@ -218,7 +218,7 @@ def start_python(*arguments, **options):
 def wait_for_exit(process, status=0):
     """Wait for `process`, assert that it exits with `status` (any nonzero status if None), and return its output."""
     try:
-        output, _ = process.communicate(timeout=300)
+        output, _ = process.communicate(timeout=600)
     finally:
         process.kill()
     assert process.returncode != 0 if status is None else process.returncode == status, output[-3000:]

@@ -10,7 +10,7 @@ from support import find_peers_python, start_python, wait_for_exit
 @pytest.mark.parametrize(
     ("parts", "phrases"),
     [
-        (["checks", "runs", "autoencoder-step"], ["1 passed", "| 2, ", "tokens/s", "× our time"]),
+        (["checks", "runs", "autoencoder-step"], ["1 passed", "two layer groups", "tokens/s", "× our time"]),
         (["peers"], ["saelens-bf16", "sparsify-bf16", "| dictlearn"]),
     ],
 )
