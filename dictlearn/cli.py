@@ -206,6 +206,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_document_commands(add_command)
 
+    sub = add_command(_defer_import("diffing_command:main"), "differences", "rank a diff's features by what changed")
+    sub.add_argument("dictionary", metavar="DICTIONARY")
+    sub.add_argument("--out", metavar="DIR", help="default: differences, inside DICTIONARY")
+    sub.add_argument(
+        "--confirm", type=int, default=3, metavar="N", help="findings to test by intervention (default: 3)"
+    )
+    add_reading_flags(sub, 100_000, "the held-out part of the dictionary's own corpus")
+
     sub = add_command(
         _defer_import("labelling.command:main"), "label", "give features short labels, with scores on held-out text"
     )

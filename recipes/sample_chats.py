@@ -35,7 +35,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    rng, model = np.random.default_rng(0), LanguageModel.load(arguments.model, dtype="bfloat16")
+    dtype = "bfloat16" if torch.cuda.is_available() else "float32"  # Most CPUs only emulate bfloat16.
+    rng, model = np.random.default_rng(0), LanguageModel.load(arguments.model, dtype=dtype)
     noun_counts = Counter(
         noun for text in open_corpus("builtin:sotu") for noun in re.findall(r" of ([a-z]{6,})[,.]", str(text))
     )

@@ -55,7 +55,7 @@ class DocumentMethods(PromptMethods):
         Returns:
             The directory, which can be passed in place of texts to `find_documents`, `find_features` and `compare`.
         """
-        if self.model.interventions.active:
+        if self.model.is_edited:
             raise UserError("saved activations describe the unmodified model; leave the intervention context first")
         with create_output_directory(path) as directory:
             chunks = self._open_chunks(texts, column, tokens)

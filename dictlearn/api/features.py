@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,12 +20,15 @@ from ..attribution.outputs import TargetSpec
 from ..dictionary.loading import find_dictionary, get_training_corpora
 from ..dictionary.module import Dictionary
 from ..dictionary.serialization import read_spec
+from ..diffing import ranking
+from ..diffing.ranking import Differences
 from ..errors import CorruptFileError, UserError
 from ..features import matching
 from ..features.collection import DictionaryGroup, LoadOptions, bind_to_model, open_dictionary, open_model
 from ..features.gathering import GatheringJob
 from ..features.held_out_text import HeldOutText, TextSources
 from ..features.ids import Feature, FeatureLike
+from ..features.interventions import InterventionContext, get_decoder_differences, parse_feature_edits
 from ..features.labels import (
     FamilyMembership,
     Label,
@@ -42,7 +46,7 @@ from ..model.tokens import TokenizedSequence
 from ..storage.outputs import require_writable
 from ..storage.run_directory import ResultFile
 from .documents import DocumentMethods
-from .interventions import InterventionMethods
+from .interventions import Indices, InterventionMethods
 from .prompts import Prompt
 
 logger = logging.getLogger(__name__)
@@ -135,7 +139,7 @@ class Features(InterventionMethods, DocumentMethods):
         """
         return Graph.attach(load_graph(path), self.model, self.dictionary)
 
-    # Records, labels and matching
+    # Records and labels
 
     def unseen(
         self, text: TextSources, column: str | None, token_count: int
@@ -167,7 +171,7 @@ class Features(InterventionMethods, DocumentMethods):
         Returns:
             The new records.
         """
-        if self.model.interventions.active:
+        if self.model.is_edited:
             raise UserError("records describe the unmodified model; call gather() outside the intervention context")
         self.records = GatheringJob(self.model, self.dictionary, partial(self.unseen, text, column, tokens)).run(tokens)
         return self.records
@@ -250,6 +254,49 @@ class Features(InterventionMethods, DocumentMethods):
     def families(self) -> dict[Feature, list[FamilyMembership]]:
         """Each feature's family memberships, as `analysis.feature_families` saved them in its default directory."""
         return load_memberships(self.directory, self.dictionary.compute_fingerprint()) if self.directory else {}
+
+    # Model diffing
+
+    def rank_differences(
+        self, text: TextSources = None, tokens: int = RECORD_TOKENS, column: str | None = None
+    ) -> Differences:
+        """Rank the features of a diff by how much the two models' activations differ where they fire.
+
+        Args:
+            text: Files, directories, globs or datasets; documents that training used are skipped. Defaults to the
+                held-out text of the training corpus.
+            tokens: The approximate maximum number of tokens to read.
+            column: The column of `text` that contains the documents.
+
+        Returns:
+            A ranking with `table()`, largest first, `findings`, `records`, and `confirm(feature)`, which intervenes.
+        """
+        held_out = HeldOutText(text, column, self.collection.corpora, self.model.tokens)
+        return ranking.rank_differences(self.model, self.dictionary, held_out, tokens)
+
+    def ablate_difference(
+        self,
+        features: FeatureLike | Iterable[FeatureLike],
+        on: Indices | None = None,
+        *,
+        at: Indices | None = None,
+        model: str = "second",
+    ) -> AbstractContextManager[None]:
+        """Return a context manager in which one model of a diff gets the other's decoder vectors for `features`.
+
+        Args:
+            features: One feature or several.
+            on: Token ids to edit. None selects all.
+            at: Positions to edit, where BOS is 0. None selects all.
+            model: "second" removes the features' differences from the second model, and "first" adds them to the first.
+        """
+        ranking.require_diff(self.dictionary)
+        edits, model_index = parse_feature_edits(self.dictionary, features, {}, {}), self._select_model(model)
+        directions = get_decoder_differences(self.dictionary, [feature.index for feature in edits], model_index)
+        edits = {feature: edits[feature]._replace(direction=vector) for feature, vector in zip(edits, directions)}
+        return InterventionContext(self.model, self.dictionary, edits, at, on, model_index)
+
+    # Matching
 
     def match(
         self,

@@ -36,6 +36,7 @@ class InterventionMethods(PromptMethods):
         at: Indices | None = None,
         on: Indices | None = None,
         unit: Unit = "activation",
+        model: str = "first",
     ) -> AbstractContextManager[None]:
         """Return a context manager that edits feature activations in every forward pass of the model.
 
@@ -50,6 +51,7 @@ class InterventionMethods(PromptMethods):
             at: Positions to edit, where BOS is 0. None selects all.
             on: Token ids to edit. None selects all.
             unit: "peak" multiplies each amount by its feature's highest activation in `records`.
+            model: For a diff, the model to edit, with its own decoder: "first" or "second".
         """
         if unit not in get_args(Unit):
             raise make_unknown_name_error("unit", unit, get_args(Unit))
@@ -57,10 +59,15 @@ class InterventionMethods(PromptMethods):
         for feature, edit in edits.items() if unit == "peak" else ():
             if edit.amount.any():
                 edits[feature] = edit._replace(amount=edit.amount * self._get_peak(feature))
-        return interventions.InterventionContext(self.model, self.dictionary, edits, at, on)
+        return interventions.InterventionContext(self.model, self.dictionary, edits, at, on, self._select_model(model))
 
     def ablate(
-        self, features: FeatureLike | Iterable[FeatureLike], on: Indices | None = None, *, at: Indices | None = None
+        self,
+        features: FeatureLike | Iterable[FeatureLike],
+        on: Indices | None = None,
+        *,
+        at: Indices | None = None,
+        model: str = "first",
     ) -> AbstractContextManager[None]:
         """Return a context manager that subtracts the contribution of `features`. See `intervene`.
 
@@ -68,8 +75,9 @@ class InterventionMethods(PromptMethods):
             features: Features whose activations are set to 0.
             on: Token ids to edit. None selects all.
             at: Positions to edit, where BOS is 0. None selects all.
+            model: For a diff, the model to edit, with its own decoder: "first" or "second".
         """
-        return self.intervene(ablate=features, at=at, on=on)
+        return self.intervene(ablate=features, at=at, on=on, model=model)
 
     def steer(
         self,
@@ -78,6 +86,7 @@ class InterventionMethods(PromptMethods):
         *,
         at: Indices | None = None,
         unit: Unit = "activation",
+        model: str = "first",
     ) -> AbstractContextManager[None]:
         """Return a context manager that adds to feature activations. See `intervene`.
 
@@ -86,8 +95,9 @@ class InterventionMethods(PromptMethods):
             on: Token ids to edit. None selects all.
             at: Positions to edit, where BOS is 0. None selects all.
             unit: "peak" multiplies each amount by its feature's highest activation in `records`.
+            model: For a diff, the model to edit, with its own decoder: "first" or "second".
         """
-        return self.intervene(steer=amounts, at=at, on=on, unit=unit)
+        return self.intervene(steer=amounts, at=at, on=on, unit=unit, model=model)
 
     def clamp(
         self,
@@ -96,6 +106,7 @@ class InterventionMethods(PromptMethods):
         *,
         at: Indices | None = None,
         unit: Unit = "activation",
+        model: str = "first",
     ) -> AbstractContextManager[None]:
         """Return a context manager that sets feature activations. See `intervene`.
 
@@ -104,8 +115,9 @@ class InterventionMethods(PromptMethods):
             on: Token ids to edit. None selects all.
             at: Positions to edit, where BOS is 0. None selects all.
             unit: "peak" multiplies each amount by its feature's highest activation in `records`.
+            model: For a diff, the model to edit, with its own decoder: "first" or "second".
         """
-        return self.intervene(clamp=amounts, at=at, on=on, unit=unit)
+        return self.intervene(clamp=amounts, at=at, on=on, unit=unit, model=model)
 
     def _get_peak(self, feature: Feature) -> float:
         if not (peak := float(self.records.get_peaks(feature.to_flat_index(self.spec)))):
@@ -123,6 +135,7 @@ class InterventionMethods(PromptMethods):
         samples: int = 16,
         max_new_tokens: int = 32,
         seed: int = 0,
+        model: str = "first",
     ) -> SteeringSweep:
         """Sample continuations with one feature steered at each strength, and have the unedited model read them.
 
@@ -133,6 +146,7 @@ class InterventionMethods(PromptMethods):
             samples: The number of continuations of each prompt at each strength, sampled at temperature 1.
             max_new_tokens: The maximum length of a continuation.
             seed: The seed of the sampling, which is the same at every strength.
+            model: For a diff, the model to edit, with its own decoder: "first" or "second".
 
         Returns:
             A sweep whose `table()` has the `effect`, which is the mean of the feature's highest activation on each
@@ -142,22 +156,29 @@ class InterventionMethods(PromptMethods):
         for name, count in ("prompts", len(sequences)), ("strengths", len(strengths)), ("samples", samples):
             if count < 1:
                 raise UserError(f"the number of {name} is {count}; expected at least 1")
-        sweep = SteeringSweep(parsed, self._get_peak(parsed), {})
+        model_index, sweep = self._select_model(model), SteeringSweep(parsed, self._get_peak(parsed), {})
         options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": samples}
         options["repetition_penalty"] = 1.0  # A model's own generation config may set any of these.
         for strength in ProgressBar("Sweeping strengths", [*map(float, strengths)], unit="strength"):
-            with torch.random.fork_rng(), self.steer({parsed: strength}, unit="peak"):
+            with torch.random.fork_rng(), self.steer({parsed: strength}, unit="peak", model=model):
                 torch.manual_seed(seed)
                 rows = [
                     (sequence.ids, ids)
                     for sequence in sequences
-                    for ids in generate_ids(self.model, sequence.ids, max_new_tokens, options)
+                    for ids in generate_ids(self.model.get_model(model_index), sequence.ids, max_new_tokens, options)
                 ]
-            sweep.samples[strength] = [score_continuation(self.model, self.dictionary, parsed, *row) for row in rows]
+            sweep.samples[strength] = [
+                score_continuation(self.model, self.dictionary, parsed, model_index, *row) for row in rows
+            ]
         return sweep
 
     def gradients(
-        self, prompt: Prompt, target: str | int | Callable[[Tensor], Tensor], position: int = -1
+        self,
+        prompt: Prompt,
+        target: str | int | Callable[[Tensor], Tensor],
+        position: int = -1,
+        *,
+        model: str | None = None,
     ) -> Gradients:
         """Compute the gradient of a logit with respect to every feature at every position.
 
@@ -165,6 +186,7 @@ class InterventionMethods(PromptMethods):
             prompt: A text, a chat or a list of token ids.
             target: A token, a token id, or a function that maps the logits, [vocabulary], to a scalar tensor.
             position: The position whose logits are differentiated. A negative value counts from the end.
+            model: For a diff, "first" or "second". The default is the one being edited, or else the first.
 
         Returns:
             Gradients whose `values` are [tokens, layers, features], inactive features included, and 0 on masked tokens.
@@ -176,4 +198,6 @@ class InterventionMethods(PromptMethods):
         acts = self._encode_sequences([sequence])
         position %= len(sequence.ids)
         with report_wait("Computing gradients"):
-            return compute_feature_gradients(self.model, self.dictionary, acts, position, objective)
+            return compute_feature_gradients(
+                self.model, self.dictionary, acts, position, objective, self._select_model(model)
+            )

@@ -19,6 +19,7 @@ from ..features.inputs import tokenize_prompt, tokenize_prompts
 from ..features.labels import Label
 from ..features.records import Records
 from ..model.language_model import LanguageModel
+from ..model.sites import parse_model_name
 from ..model.tokens import TokenizedSequence
 
 # BOS is prepended to a text or chat. Token ids are used unchanged.
@@ -88,32 +89,45 @@ class PromptMethods:
             raise UserError("the prompt is empty; expected at least one token")
         return sequence
 
-    def logits(self, prompt: Prompt) -> Tensor:
+    def _select_model(self, name: str | None) -> int:
+        """Return the index of the model `name`. None selects the second of a diff if it alone is being edited."""
+        if name is None:
+            return int(self.model.is_edited and not self.model.interventions.active)
+        if (index := parse_model_name(name)) and self.spec.kind != "diff":
+            raise UserError(f"model is {name!r}, but a dictionary of the kind {self.spec.kind} has only one model")
+        return index
+
+    def logits(self, prompt: Prompt, *, model: str | None = None) -> Tensor:
         """Compute the model's logits at every position, with any active intervention applied.
 
         Args:
             prompt: A text, a chat or a list of token ids.
+            model: For a diff, "first" or "second". The default is the one being edited, or else the first.
 
         Returns:
             The logits, [tokens, vocabulary].
         """
         ids = self._tokenize_nonempty(prompt).ids
-        return self.model.run_with_cache([ids], logits_at=torch.ones(1, len(ids), dtype=torch.bool)).logits
+        runner = self.model.get_model(self._select_model(model))
+        return runner.run_with_cache([ids], logits_at=torch.ones(1, len(ids), dtype=torch.bool)).logits
 
-    def next_tokens(self, prompt: Prompt, count: int = 5) -> list[NextToken]:
+    def next_tokens(self, prompt: Prompt, count: int = 5, *, model: str | None = None) -> list[NextToken]:
         """Predict the next token, with any active intervention applied.
 
         Args:
             prompt: A text, a chat or a list of token ids.
             count: The number of candidates to return.
+            model: For a diff, "first" or "second". The default is the one being edited, or else the first.
 
         Returns:
             The `count` most probable tokens, in descending order of probability.
         """
         ids = self._tokenize_nonempty(prompt).ids
-        logits = self.model.run_with_cache([ids], logits_at=torch.arange(len(ids))[None] == len(ids) - 1).logits[0]
+        runner = self.model.get_model(self._select_model(model))
+        logits = runner.run_with_cache([ids], logits_at=torch.arange(len(ids))[None] == len(ids) - 1).logits[0]
         tokenizer = self.model.tokens
-        top = logits.softmax(0)[: tokenizer.vocabulary_size].topk(min(count, tokenizer.vocabulary_size))
+        probabilities = logits.softmax(0)[: tokenizer.vocabulary_size]
+        top = probabilities.topk(min(count, len(probabilities)))
         top_ids = top.indices.tolist()
         return list(map(NextToken, tokenizer.get_token_labels(top_ids), top_ids, top.values.tolist()))
 
@@ -125,18 +139,22 @@ class PromptMethods:
         """
         return self.model.tokens.get_token_id(token)
 
-    def generate(self, prompt: Prompt, max_new_tokens: int = 40, **options: Any) -> str | list[str]:
+    def generate(
+        self, prompt: Prompt, max_new_tokens: int = 40, *, model: str | None = None, **options: Any
+    ) -> str | list[str]:
         """Generate a continuation of `prompt`, with any active intervention applied.
 
         Args:
             prompt: A text, a chat or a list of token ids.
             max_new_tokens: The maximum number of tokens to generate.
+            model: For a diff, "first" or "second". The default is the one being edited, or else the first.
             **options: Keyword arguments for transformers' `generate`. By default, decoding is greedy. An option that
                 would have no effect, such as `temperature` without `do_sample=True`, raises UserError.
 
         Returns:
             The generated text, without the prompt. If `num_return_sequences` is above 1, a list of that many texts.
         """
-        rows = generate_ids(self.model, self._tokenize_nonempty(prompt).ids, max_new_tokens, options)
+        runner = self.model.get_model(self._select_model(model))
+        rows = generate_ids(runner, self._tokenize_nonempty(prompt).ids, max_new_tokens, options)
         texts = [self.model.tokens.decode(row, continuing=True).text for row in rows]
         return texts if len(texts) > 1 else texts[0]

@@ -98,11 +98,11 @@ async function list(state) {
   const getReasons = i => matches ? [matches.get(i).map(match => match.reason).join("\n")] : [];
   const tableRows = (await loadRows(found.slice(0, rows))).map(({ fired, peak, firesOn, promotes, labels }, row) => {
     const i = found[row];
-    return [link(i), ...getReasons(i), getNames(i, labels).join("\n"), fired / DATA.index.tokens, peak, quoteTexts(firesOn), quoteTexts(promotes)];
+    return [link(i), ...getReasons(i), getNames(i, labels).join("\n"), fired / DATA.index.tokens, peak, quoteTexts(firesOn), ...promotes.map(quoteTexts)];
   });
   return [
     { kind: "links", text: `${shown(found.length)} feature${found.length === 1 ? "" : "s"}.${links.length ? " Other matches:" : ""}`, links },
-    table(["feature", ...matches ? ["why it matched"] : [], "labels and families", "firing rate", "peak", "fires on", "promotes"], tableRows),
+    table(["feature", ...matches ? ["why it matched"] : [], "labels and families", "firing rate", "peak", "fires on", ...DATA.index.promotesTitles], tableRows),
     ...(found.length > rows ? [table([], [[linkState(state, { rows: rows + 5 * PAGE_ROWS }, "Show more")]])] : []),
   ];
 }
@@ -130,7 +130,7 @@ async function feature(name) {
     ...examples("Top examples", found.top),
     ...examples("Sampled examples", found.sampled),
     { kind: "row", blocks: [
-      ...found.logits.map(([tokens, values], i) => table([i ? "suppresses" : "promotes", "direct logit effect"], tokens.map((token, j) => [quoteTexts([token]), values[j]]))),
+      ...found.logits.map(([title, tokens, values]) => table([title, "direct logit effect"], tokens.map((token, j) => [quoteTexts([token]), values[j]]))),
       table([DATA.index.hasExactNeighbours ? "neighbour" : "neighbour (approximate search)", "decoder cosine", "fires on"],
         neighbours.map((other, i) => [link(other), cosines[i], quoteTexts(neighbourRows[i].firesOn)])),
     ] },

@@ -16,7 +16,7 @@ from ..features.examples import BINS_PER_OCTAVE, MIN_OCTAVE, TOKENS_BEFORE
 from ..features.ids import Feature
 from ..features.labels import FamilyMembership
 from ..features.neighbours import MAX_EXACT_FEATURES, find_neighbours
-from ..features.record import Example, LogitEffects
+from ..features.record import Example, LogitEffects, title_logit_effects
 from ..features.records import Records
 from ..features.weights import TopKResult
 from ..pages import Page
@@ -65,7 +65,7 @@ class FeatureDetails(NamedTuple):
     column: int
     top: list[Example]
     sampled: list[Example]  # without those in `top`
-    effects: LogitEffects
+    effects: list[LogitEffects]  # by model
     neighbours: TopKResult
     norms: np.ndarray  # [output sites]
 
@@ -89,8 +89,9 @@ def _serialize_page(records: Records, details: FeatureDetails) -> dict[str, Any]
         "neighbours": [neighbours, _round_values(cosines)],
         "histogram": [first_bin, histogram[first_bin : last_bin + 1].tolist()],
         "logits": [
-            [[effect.token for effect in effects], _round_values(effect.effect for effect in effects)]
-            for effects in filter(None, details.effects)
+            [title, [effect.token for effect in effects], _round_values(effect.effect for effect in effects)]
+            for title, effects in title_logit_effects(details.effects).items()
+            if effects
         ],
     }
     for kind, examples in ("top", details.top), ("sampled", details.sampled):
@@ -106,7 +107,7 @@ def _serialize_row(records: Records, details: FeatureDetails, labels: Sequence[s
         "fired": int(records.count_activations(details.column)),
         "peak": float(records.get_peaks(details.column)),
         "firesOn": [*dict.fromkeys(example.token for example in details.top)],
-        "promotes": [effect.token for effect in details.effects.promotes[:3]],
+        "promotes": [[effect.token for effect in effects.promotes[:3]] for effects in details.effects],
         "labels": labels,
     }
 
@@ -140,7 +141,8 @@ def write_dashboard(directory: Path, name: str, records: Records, names: Mapping
         rows = [_serialize_row(records, details, labels.get(details.column, [])) for details in features]
         write_script(f"rows-{shard}", rows)
         for details in features:
-            token_index.add_feature(details.column, details.top, details.sampled, details.effects.promotes)
+            promoted = [effect for effects in details.effects for effect in effects.promotes]
+            token_index.add_feature(details.column, details.top, details.sampled, promoted)
     for stem, value in token_index.iterate_files():
         write_script(stem, value)
     write_script("labels", {"texts": labels, "scores": scores})
@@ -153,6 +155,7 @@ def write_dashboard(directory: Path, name: str, records: Records, names: Mapping
         "scanSize": SCAN_SIZE,
         "octaves": [MIN_OCTAVE, BINS_PER_OCTAVE],
         "tokens": records.about.tokens,
+        "promotesTitles": [*title_logit_effects([LogitEffects([], [])] * (1 + spec.writes[-1].model))][::2],
         "families": families,
         "hasExactNeighbours": spec.features <= MAX_EXACT_FEATURES,
     }

@@ -121,15 +121,16 @@ class DictionarySpec:
         """Return the index in `w_dec` of the matrix from `group` to the site `writes[slot]`."""
         return self.decoder.get_matrix_slice(group).start + slot - self.decoder.spans[group].start
 
-    def get_intervention_slots(self, group: int) -> range:
+    def get_intervention_slots(self, group: int, model: int = 0) -> range:
         """Return the indices in `writes` at which an intervention on a feature of `group` is applied to the model.
 
         The residual stream propagates a change to later layers, so there it is applied once: at the first output site,
         or for an acausal feature at the last input site. For other hook points it is applied at every output site.
+        `model` is 1 for the second model of a diff.
         """
         span = self.decoder.spans[group]
         if KINDS[self.kind].scope == "all":
-            last = max(slot for slot in span if not self.writes[slot].model)
+            last = max(slot for slot in span if self.writes[slot].model == model)
             return range(last, last + 1)
         return span[:1] if self.writes[0].is_stream else span
 

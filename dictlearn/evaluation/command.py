@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..allocator import keep_freed_memory
+from ..diffing.page import LISTED_COUNT
+from ..diffing.ranking import rank_differences
 from ..errors import UserError
 from ..features.collection import LoadOptions, open_collection
 from ..features.held_out_text import HeldOutText
@@ -49,18 +51,27 @@ def _write_evaluation(arguments: argparse.Namespace, directory: Path) -> None:
         batches = [[sequence.ids for sequence in batch] for batch in text.sample_batches(context, arguments.tokens)]
     evaluation = evaluate_dictionaries(model, dictionaries, lambda: batches, text.name)
     quality = evaluate_quality(model, features, text, context, arguments.tokens, tables, arguments.skip)
+    differences = {
+        name: rank_differences(model, dictionary, text, arguments.tokens)
+        for name, dictionary in dictionaries.items()
+        if dictionary.spec.kind == "diff"
+    }
 
     results = evaluation.to_json()
     for name, metrics in results["dictionaries"].items():
         metrics |= vars(quality[name])
+        if ranked := differences.get(name):
+            metrics["diff"] = {"typical": ranked.shifts.typical, "features": ranked.list_rows(LISTED_COUNT)}
     write_json(directory / "eval.json", _rename_errors(to_json_value(results, 6)))
     with report_wait("Writing the report"):
         norms = {name: dictionary.compute_decoder_norms() for name, dictionary in dictionaries.items()}
         write_tensors(directory / "decoder_norms.safetensors", norms)
-        build_report(evaluation, quality, dictionaries).write(directory / "report.html")
+        build_report(evaluation, quality, dictionaries, differences).write(directory / "report.html")
     print(format_table(build_overview_rows(evaluation)))
     print(f"On {evaluation.tokens:,} tokens of {text.name}, where the model's own loss is {evaluation.loss:.3f}.")
     print(escape_controls(format_quality(quality)))
+    for name, ranked in differences.items():
+        print(escape_controls(f"{name}: {ranked.summary} `dictlearn differences` reads more text, and intervenes."))
 
 
 def _rename_errors(value: Any) -> Any:

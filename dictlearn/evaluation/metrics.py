@@ -42,17 +42,6 @@ class RateHistogram(NamedTuple):
     features: np.ndarray
 
 
-class DiffFeatureGroups(NamedTuple):
-    """Indices of the live features, grouped by the second model's fraction of their decoder norm."""
-
-    second_share: np.ndarray  # [features], including dead ones
-    first_only: np.ndarray  # under 0.1
-    leaning_first: np.ndarray
-    shared: np.ndarray  # 0.3 to 0.7
-    leaning_second: np.ndarray
-    second_only: np.ndarray  # over 0.9
-
-
 class DictionaryMetrics(NamedTuple):
     """The metrics of one dictionary."""
 
@@ -66,7 +55,6 @@ class DictionaryMetrics(NamedTuple):
     l0_by_layer: dict[int, float]
     spliced: dict[str, SpliceMetrics]  # by the block spliced, or "all"
     rate_histogram: RateHistogram
-    diff: DiffFeatureGroups | None
 
 
 class Evaluation(NamedTuple):
@@ -80,10 +68,7 @@ class Evaluation(NamedTuple):
     scored_tokens: int  # the sample size of the losses and KL divergences
 
     def to_json(self) -> dict[str, Any]:
-        serialized = {
-            name: {key: value for key, value in metrics._asdict().items() if key != "diff" or value}
-            for name, metrics in self.dictionaries.items()
-        }
+        serialized = {name: metrics._asdict() for name, metrics in self.dictionaries.items()}
         return self._asdict() | {"dictionaries": serialized}
 
 
@@ -142,16 +127,7 @@ class MetricsAccumulator:
             l0_by_layer=dict(zip(spec.feature_layers, rates.sum(1).tolist())),
             spliced=spliced,
             rate_histogram=RateHistogram((RATE_BIN_EDGES[1:] + RATE_BIN_EDGES[:-1]) / 2, counts),
-            diff=classify_diff_features(self.dictionary, rates[0] > 0) if spec.kind == "diff" else None,
         )
-
-
-def classify_diff_features(dictionary: Dictionary, is_alive: np.ndarray) -> DiffFeatureGroups:
-    """Classify the features of a diff dictionary by relative decoder norm. `is_alive` is a mask, [features]."""
-    first, second = (half.norm(dim=1).numpy() for half in dictionary.compute_decoder_norms()[0].chunk(2, 1))
-    fraction = second / np.maximum(first + second, 1e-12)
-    band = np.searchsorted([0.1, 0.3, 0.7, 0.9], fraction)
-    return DiffFeatureGroups(fraction, *(np.flatnonzero(is_alive & (band == i)) for i in range(5)))
 
 
 def _compute_mean_targets(

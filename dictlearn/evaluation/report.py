@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..dictionary.module import Dictionary
+from ..diffing.page import add_differences
+from ..diffing.ranking import Differences
 from ..features.ids import Feature
 from ..pages import Page
 from .charts import add_dictionary_chart
-from .metrics import MIN_RECOVERED_TOKENS, DictionaryMetrics, DiffFeatureGroups, Evaluation
+from .metrics import MIN_RECOVERED_TOKENS, DictionaryMetrics, Evaluation
 from .quality import FeatureQuality
 from .quality_report import add_quality_details, add_quality_overview, summarize_quality
 
@@ -55,18 +57,6 @@ def _plot_decoder_norms(page: Page, dictionary: Dictionary) -> None:
     page.add_heatmap(title, "site", "feature", [*map(str, spec.writes)], names, relative)
 
 
-def _plot_diff(page: Page, names: Sequence[str], name: str, diff: DiffFeatureGroups) -> None:
-    counts, edges = np.histogram(diff.second_share, 40, (0, 1))
-    series = {"x": (edges[1:] + edges[:-1]) / 2, "y": counts}
-    add_dictionary_chart(page, ("The second model's share of each decoder", "share", "features"), names, {name: series})
-    page.add_table(
-        [
-            {"features": band.replace("_", " "), "count": len(getattr(diff, band))}
-            for band in DiffFeatureGroups._fields[1:]
-        ]
-    )
-
-
 def _add_section(
     page: Page, names: Sequence[str], name: str, metrics: DictionaryMetrics, dictionary: Dictionary
 ) -> None:
@@ -82,8 +72,6 @@ def _add_section(
         labels = "Firing rates", "log10 of the share of tokens", "features"
         add_dictionary_chart(page, labels, names, {name: series}, from_zero="y")
         _plot_decoder_norms(page, dictionary)
-        if metrics.diff:
-            _plot_diff(page, names, name, metrics.diff)
 
 
 def _plot_comparisons(page: Page, results: Mapping[str, DictionaryMetrics], rows: Sequence[Mapping[str, Any]]) -> None:
@@ -133,7 +121,10 @@ def _format_headline(evaluation: Evaluation, row: Mapping[str, Any], is_best_of_
 
 
 def build_report(
-    evaluation: Evaluation, quality: Mapping[str, FeatureQuality], dictionaries: Mapping[str, Dictionary]
+    evaluation: Evaluation,
+    quality: Mapping[str, FeatureQuality],
+    dictionaries: Mapping[str, Dictionary],
+    differences: Mapping[str, Differences],
 ) -> Page:
     """Build the page: the conclusion, tables and plots that compare the dictionaries, and a section for each."""
     page, rows, results = Page(f"{TITLE} {evaluation.model}"), build_overview_rows(evaluation), evaluation.dictionaries
@@ -150,5 +141,7 @@ def build_report(
     add_quality_overview(page, quality)
     for name, metrics in results.items():
         _add_section(page, [*results], name, metrics, dictionaries[name])
+        if name in differences:
+            add_differences(page, differences[name], {})
         add_quality_details(page, quality[name])
     return page

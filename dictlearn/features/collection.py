@@ -63,7 +63,7 @@ def bind_to_model(dictionary: Dictionary, model: LanguageModel) -> None:
     if spec.models and spec.models[0].is_format_1:
 
         def migrate(sites: Sequence[HookPoint]) -> tuple[HookPoint, ...]:
-            return tuple(migrate_format_1_site(model.get_site_model(site).resolver, site) for site in sites)
+            return tuple(migrate_format_1_site(model.get_model(site.model).resolver, site) for site in sites)
 
         spec = dictionary.spec = dataclasses.replace(spec, reads=migrate(spec.reads), writes=migrate(spec.writes))
     acts = model.run_with_cache([[0, 0]], spec.sites).acts

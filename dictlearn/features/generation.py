@@ -53,9 +53,11 @@ def generate_ids(
     model: LanguageModel, prompt_ids: Sequence[int], max_new_tokens: int, options: Mapping[str, Any]
 ) -> list[list[int]]:
     """Return `num_return_sequences` continuations of `prompt_ids`. `options` are those of transformers' `generate`."""
-    ids, tokenizer = model.pad_inputs([prompt_ids]), model.tokens.tokenizer
+    ids, tokenizer = model.replace_foreign_ids(model.pad_inputs([prompt_ids])), model.tokens.tokenizer
     _validate_options(model, len(prompt_ids), max_new_tokens, options)
     arguments = {"do_sample": False, "pad_token_id": tokenizer.eos_token_id, **options}
+    if not all(intervention.allows_cache for intervention in model.interventions.active):
+        arguments.setdefault("use_cache", False)
     if options.get("stop_strings"):
         arguments.setdefault("tokenizer", tokenizer)
     with ProgressBar("Generating", total=max_new_tokens, unit="tok") as progress, create_exact_matmul_mode(ids.device):

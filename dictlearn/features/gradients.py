@@ -38,6 +38,7 @@ def compute_feature_gradients(
     activations: Activations,
     position: int,
     objective: Callable[[Tensor], Tensor],
+    model_index: int,
 ) -> Gradients:
     """Differentiate `objective` with respect to every feature at every position.
 
@@ -45,16 +46,20 @@ def compute_feature_gradients(
         activations: Feature activations of exactly one sequence.
         position: Non-negative index of the token whose logits are passed to `objective`.
         objective: Maps logits, [vocabulary], to a scalar.
+        model_index: 1 to differentiate the second model of a diff.
     """
+    model = model.get_model(model_index)
     spec, (sequence,) = dictionary.spec, activations.sequences
-    slots = sorted({slot for group in range(spec.group_count) for slot in spec.get_intervention_slots(group)})
+    slots = sorted(
+        {slot for group in range(spec.group_count) for slot in spec.get_intervention_slots(group, model_index)}
+    )
     position_mask = torch.arange(position + 1)[None] == position
-    ids, sites = sequence.ids[: position + 1], [spec.writes[slot] for slot in slots]
+    ids, sites = sequence.ids[: position + 1], [spec.writes[slot]._replace(model=0) for slot in slots]
     by_site = model.compute_gradients([ids], sites, position_mask, lambda logits: objective(logits[0]))[0]
     by_site = by_site.to(dictionary.b_enc.device)
     values = torch.zeros(len(sequence.ids), spec.group_count, spec.features)
     for group in range(spec.group_count):
-        for slot in spec.get_intervention_slots(group):
+        for slot in spec.get_intervention_slots(group, model_index):
             upstream = by_site[:, slots.index(slot)] * dictionary.output_scale[slot]
             matrix_index = spec.get_matrix_index(group, slot)
             values[: position + 1, group] += linear(upstream, dictionary.get_weight_matrix("w_dec", matrix_index)).cpu()

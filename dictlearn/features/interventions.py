@@ -25,6 +25,7 @@ class FeatureEdit(NamedTuple):
 
     amount: Tensor  # A scalar, or [sequences, positions] with NaN at the tokens that are not edited.
     adds: bool
+    direction: Tensor | None = None  # For a diff, [d_out]: what one unit adds, in place of the decoder vector.
 
 
 def _parse_amount(feature: Feature, amount: Any) -> Tensor:
@@ -63,27 +64,67 @@ def parse_feature_edits(
         first = edits.setdefault(feature, edit)
         if first is not edit and not (first.adds == adds and torch.equal(first.amount, edit.amount)):
             raise UserError(f"feature {feature} has two different changes; expected one per feature")
-        if dictionary.spec.kind == "diff" and not edit.adds:
-            raise UserError(f"cannot ablate or clamp diff feature {feature}: it reads two models; use steer")
     if len(shapes := {tuple(edit.amount.shape) for edit in edits.values() if edit.amount.ndim}) > 1:
         raise UserError(f"the amounts have the shapes {sorted(shapes)}; expected one shape, [sequences, positions]")
     return edits
 
 
-class _LayerEdits:
-    """The edits to the features of one layer."""
+def get_decoder_differences(dictionary: Dictionary, indices: Sequence[int], model_index: int) -> Tensor:
+    """Return a diff's decoder vectors in one model minus those in the other, where they intervene: [indices, d_out]."""
+    own, other = (
+        dictionary.get_decoder_vectors(0, dictionary.spec.get_intervention_slots(0, index)[0], indices)
+        for index in (model_index, 1 - model_index)
+    )
+    return own - other
 
-    def __init__(self, dictionary: Dictionary, group: int, edits: Mapping[Feature, FeatureEdit]) -> None:
+
+class _OtherModel(NamedTuple):
+    """The model of a diff that is not edited. The encoder reads it too, so it is run on each input of the other."""
+
+    model: LanguageModel
+    edited: LanguageModel
+    sites: Sequence[HookPoint]  # with `model` 0, as each model names its own sites
+
+    def capture_inputs(self) -> tuple[list[Tensor], Tensor]:
+        """Return its unedited activations for the edited model's current call, and its mask of attention sinks."""
+        call = self.edited.interventions.current_call
+        if call.cached_token_count or call.arguments.get("input_ids") is None:
+            raise UserError(
+                "a diff feature reads both models, so ablating or clamping it needs the token ids of the whole "
+                "sequence; pass input_ids, and generate with use_cache=False"
+            )
+        arguments = {name: call.arguments.get(name) for name in ("attention_mask", "position_ids")}
+        streams = [HookPoint(site.layer) for site in self.sites]
+        acts = self.model.capture_unedited(call.arguments["input_ids"], [*self.sites, *streams], arguments)
+        sinks = torch.stack([self.model.mask.detect_sinks(site.layer, acts[site]) for site in streams]).any(0)
+        return [acts[site] for site in self.sites], sinks
+
+
+class _LayerEdits:
+    """The edits to the features of one layer. Sites are those of the model `model_index`, as it names them itself."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        dictionary: Dictionary,
+        group: int,
+        edits: Mapping[Feature, FeatureEdit],
+        model_index: int,
+    ) -> None:
         spec, indices = dictionary.spec, [feature.index for feature in edits]
-        self.directions = {
-            spec.writes[slot]: dictionary.get_decoder_vectors(group, slot, indices)
-            for slot in spec.get_intervention_slots(group)
-        }
+        self.directions = {}
+        for slot in spec.get_intervention_slots(group, model_index):
+            vectors = zip(edits.values(), dictionary.get_decoder_vectors(group, slot, indices))
+            directions = [vector if edit.direction is None else edit.direction for edit, vector in vectors]
+            self.directions[spec.writes[slot]._replace(model=0)] = torch.stack(directions)
         device = dictionary.b_enc.device
         amounts = torch.stack(torch.broadcast_tensors(*(edit.amount.to(device) for edit in edits.values())), -1)
         self.amounts, self.is_edited = amounts.nan_to_num(), (~amounts.isnan()).float()
         self.replace_mask = torch.tensor([not edit.adds for edit in edits.values()], device=device) * self.is_edited
-        self.reads = spec.get_input_sites(group) if self.replace_mask.any() else ()
+        reads = spec.get_input_sites(group) if self.replace_mask.any() else ()
+        self.reads, self.model_index, self.other = [site for site in reads if not site.model], model_index, None
+        if len(self.reads) < len(reads):
+            self.other = _OtherModel(model.get_model(1 - model_index), model.get_model(model_index), self.reads)
         self.encoder = dictionary.build_feature_encoder(group, indices) if self.reads else None
         self.deltas = self.amounts  # new minus old activations: [features], or [sequences, positions, features]
         self.inputs: dict[HookPoint, Tensor] = {}
@@ -92,8 +133,14 @@ class _LayerEdits:
         """Store the activation at `site`. At the encoder's last input site, update `deltas`."""
         self.inputs[site] = value
         if self.encoder and site == self.reads[-1]:
-            x = torch.cat([self.inputs.pop(read_site) for read_site in self.reads], -1)
-            self.deltas = self.amounts.addcmul(self.encoder(x), self.replace_mask, value=-1)
+            inputs = [self.inputs.pop(read_site) for read_site in self.reads]
+            if self.other:
+                other_inputs, sinks = self.other.capture_inputs()
+                other_inputs = [x.to(value.device) for x in other_inputs]
+                inputs = other_inputs + inputs if self.model_index else inputs + other_inputs
+            self.deltas = self.amounts.addcmul(self.encoder(torch.cat(inputs, -1)), self.replace_mask, value=-1)
+            if self.other:
+                self.deltas = self.deltas.masked_fill(sinks[..., None].to(self.deltas.device), 0)
 
 
 def _compute_delta(layers: Sequence[_LayerEdits], site: HookPoint, value: Tensor) -> Tensor | None:
@@ -148,25 +195,32 @@ class InterventionContext(AbstractContextManager[None]):
     Args:
         at: Positions to edit, or None for all.
         on: Token ids to edit, or None for all.
+        model_index: 1 to edit the second model of a diff.
     """
 
     def __init__(
-        self, model: LanguageModel, dictionary: Dictionary, edits: Mapping[Feature, FeatureEdit], at: Any, on: Any
+        self,
+        model: LanguageModel,
+        dictionary: Dictionary,
+        edits: Mapping[Feature, FeatureEdit],
+        at: Any,
+        on: Any,
+        model_index: int = 0,
     ) -> None:
-        spec, layers = dictionary.spec, []
+        self.model, spec, layers = model.get_model(model_index), dictionary.spec, []
         for group, block in enumerate(spec.feature_layers):
             if block_edits := {feature: edit for feature, edit in edits.items() if feature.layer == block}:
-                layers.append(_LayerEdits(dictionary, group, block_edits))
+                layers.append(_LayerEdits(model, dictionary, group, block_edits, model_index))
         write_sites = {site for layer in layers for site in layer.directions}
         read_sites = {site for layer in layers for site in layer.reads}
         sites = [site for site in spec.sites if site in write_sites | read_sites]
-        self.model = model
         self.template = Intervention(
             changes={site: partial(_compute_delta, layers, site) for site in sites},
             read_only_sites=read_sites - write_sites,
             mask_layers={site.layer for site in spec.sites if not site.model},
             positions=None if at is None else _parse_positions(model, at),
             token_ids=None if on is None else _parse_token_ids(model, on),
+            allows_cache=not any(layer.other for layer in layers),
         )
         self.entered: list[tuple[Intervention, ExitStack]] = []
 

@@ -1,11 +1,13 @@
 """The record of one feature, with text and Jupyter representations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
+from ..model.sites import MODEL_NAMES
 from .ids import Feature
 from .labels import FamilyMembership, Label
 
@@ -41,6 +43,13 @@ class LogitEffects(NamedTuple):
     suppresses: list[LogitEffect]
 
 
+def title_logit_effects(by_model: Sequence[LogitEffects]) -> dict[str, list[LogitEffect]]:
+    """Key each list of effects by a title, such as "promotes", which names the model if there are two."""
+    suffixes = [f" in the {name} model" for name in MODEL_NAMES] if by_model[1:] else [""]
+    pairs = zip(suffixes, by_model)
+    return {f"{verb}{suffix}": getattr(effects, verb) for suffix, effects in pairs for verb in LogitEffects._fields}
+
+
 class Neighbour(NamedTuple):
     """A feature of the same layer with a similar decoder vector."""
 
@@ -64,6 +73,11 @@ class Record:
     neighbours: list[Neighbour]
     labels: list[Label] = field(default_factory=list)
     families: list[FamilyMembership] = field(default_factory=list)
+    second_model: LogitEffects | None = None  # of a diff, whose `promotes` and `suppresses` are the first model's
+
+    @property
+    def titled_effects(self) -> dict[str, list[LogitEffect]]:
+        return title_logit_effects([*filter(None, [LogitEffects(self.promotes, self.suppresses), self.second_model])])
 
     @property
     def summary(self) -> str:
@@ -74,8 +88,10 @@ class Record:
             self.summary,
             *map(str, [*self.families, *self.labels]),
             *(f"{example.activation:7.2f} on {example.token!r} in {example.text!r}" for example in self.examples),
-            "Promotes: " + " ".join(repr(effect.token) for effect in self.promotes),
-            "Suppresses: " + " ".join(repr(effect.token) for effect in self.suppresses),
+            *(
+                f"{title.capitalize()}: " + " ".join(repr(effect.token) for effect in effects)
+                for title, effects in self.titled_effects.items()
+            ),
             "Neighbours: "
             + ", ".join(f"{neighbour.feature} ({neighbour.cosine:.2f})" for neighbour in self.neighbours),
         ]

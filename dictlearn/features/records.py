@@ -101,28 +101,36 @@ class Records:
         return list(dict.fromkeys(example.token for example in self.get_examples("top", column)))
 
     @cached_property
-    def _logit_table(self) -> Tensor | None:
-        """The map from a decoder vector to its effects on the logits; None unless it is in the residual stream."""
-        if self.spec.d_out != len(self.model.unembedding.norm.gain):
-            return None
-        table = self.model.unembedding.compute_logit_effects(self.model.tokens.vocabulary_size)
-        return table.to(self.dictionary.b_enc.device)
+    def _logit_tables(self) -> list[Tensor | None]:
+        """Each model's map from a decoder vector to its effects on the logits; None outside the residual stream."""
+        unembeddings = [self.model.get_model(index).unembedding for index in range(1 + self.spec.writes[-1].model)]
+        return [
+            unembedding.compute_logit_effects(self.model.tokens.vocabulary_size).to(self.dictionary.b_enc.device)
+            if self.spec.d_out == len(unembedding.norm.gain)
+            else None
+            for unembedding in unembeddings
+        ]
 
-    def compute_logit_effects(self, layer: int, indices: Sequence[int]) -> list[LogitEffects]:
-        """Return the largest direct effects of features of one layer. A feature that was never active has none."""
-        group, results = self.spec.feature_layers.index(layer), dict.fromkeys(indices, LogitEffects([], []))
+    def compute_logit_effects(self, layer: int, indices: Sequence[int]) -> list[list[LogitEffects]]:
+        """Return the largest direct effects of features of one layer, by feature and then by model.
+
+        A feature that was never active has none.
+        """
+        group = self.spec.feature_layers.index(layer)
+        results = {index: [LogitEffects([], []) for _ in self._logit_tables] for index in indices}
         active = [index for index in indices if self.get_peaks(group * self.spec.features + index)]
-        if active and self._logit_table is not None:
-            vectors = weights.sum_decoder_vectors(self.dictionary, group, active)
-            ranked = weights.compute_top_scores(vectors, self._logit_table, LOGIT_EFFECT_COUNT, include_smallest=True)
-            promoted, suppressed = (map(self._label_effects, *result) for result in ranked)
-            results |= zip(active, map(LogitEffects, promoted, suppressed))
+        for model_index, table in enumerate(self._logit_tables):
+            if active and table is not None:
+                vectors = weights.sum_decoder_vectors(self.dictionary, group, active, model_index)
+                ranked = weights.compute_top_scores(vectors, table, LOGIT_EFFECT_COUNT, include_smallest=True)
+                for index, *effects in zip(active, *(map(self._label_effects, *result) for result in ranked)):
+                    results[index][model_index] = LogitEffects(*effects)
         return [results[index] for index in indices]
 
     def _label_effects(self, values: np.ndarray, ids: np.ndarray) -> list[LogitEffect]:
         return [*map(LogitEffect, self.model.tokens.get_token_labels(ids.tolist()), ids.tolist(), values.tolist())]
 
-    def iterate_logit_effects(self) -> Iterator[LogitEffects]:
+    def iterate_logit_effects(self) -> Iterator[list[LogitEffects]]:
         """Yield the logit effects of every feature, in the order of the columns."""
         for layer in self.spec.feature_layers:
             for start in range(0, self.spec.features, BLOCK_SIZE):
@@ -131,7 +139,7 @@ class Records:
     def __getitem__(self, identifier: FeatureLike) -> Record:
         feature = Feature.parse(self.spec, identifier)
         column = feature.to_flat_index(self.spec)
-        ((promotes, suppresses),) = self.compute_logit_effects(feature.layer, [feature.index])
+        (promotes, suppresses), *other_effects = self.compute_logit_effects(feature.layer, [feature.index])[0]
         nearest = find_neighbours(self.dictionary, feature.get_group_index(self.spec), [feature.index])
         return Record(
             feature=feature,
@@ -146,6 +154,7 @@ class Records:
                 Neighbour(Feature.from_flat_index(self.spec, other), cosine, self.get_top_tokens(other))
                 for other, cosine in zip(nearest.indices[0], nearest.values[0].tolist())
             ],
+            second_model=next(iter(other_effects), None),
         )
 
     def table(self) -> DataFrame:
@@ -154,9 +163,11 @@ class Records:
 
         layers, indices = split_columns(self.spec, np.arange(self.feature_count))
         all_effects = ProgressBar("Describing features", self.iterate_logit_effects(), total=self.feature_count)
-        fires_on, promotes = [], []
-        for column, effects in enumerate(all_effects):
+        fires_on = []
+        promotes: dict[str, list] = {name: [] for name in ["promotes", "second_promotes"][: len(self._logit_tables)]}
+        for column, by_model in enumerate(all_effects):
             fires_on.append(self.get_top_tokens(column))
-            promotes.append([effect.token for effect in effects.promotes[:3]])
+            for tokens, effects in zip(promotes.values(), by_model):
+                tokens.append([effect.token for effect in effects.promotes[:3]])
         columns = {"layer": layers, "feature": indices, "rate": self.get_rates(), "peak": self.get_peaks()}
-        return DataFrame(columns | {"fires_on": fires_on, "promotes": promotes})
+        return DataFrame(columns | {"fires_on": fires_on} | promotes)

@@ -32,14 +32,21 @@ class Continuation(NamedTuple):
 
 
 def score_continuation(
-    model: LanguageModel, dictionary: Dictionary, feature: Feature, prompt_ids: Sequence[int], ids: list[int]
+    model: LanguageModel,
+    dictionary: Dictionary,
+    feature: Feature,
+    model_index: int,
+    prompt_ids: Sequence[int],
+    ids: list[int],
 ) -> Continuation:
     """Read the generated tokens `ids` after `prompt_ids`. No intervention of the sweep may be active."""
     positions = torch.arange(len(prompt_ids) + len(ids))
     predicts_next: Tensor = (positions >= len(prompt_ids) - 1) & (positions < len(positions) - 1)
-    encoded = encode_batch(model, {"": dictionary}, [[*prompt_ids, *ids]], logits_at=predicts_next[None])
-    acts = encoded.to_csr_matrix()[len(prompt_ids) :, [feature.to_flat_index(dictionary.spec)]]
-    loss = torch.nn.functional.cross_entropy(encoded.forward.logits.cpu(), torch.tensor(ids))
+    sequences = [[*prompt_ids, *ids]]
+    matrix = encode_batch(model, {"": dictionary}, sequences).to_csr_matrix()
+    acts = matrix[len(prompt_ids) :, [feature.to_flat_index(dictionary.spec)]]
+    logits = model.get_model(model_index).run_with_cache(sequences, logits_at=predicts_next[None]).logits
+    loss = torch.nn.functional.cross_entropy(logits.cpu(), torch.tensor(ids))
     pairs = [*pairwise(ids)]
     repetition = 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
     return Continuation(model.tokens.decode(ids, continuing=True).text, float(acts.max()), float(loss), repetition)

@@ -39,14 +39,14 @@ def compute_top_scores(rows: Tensor, table: Tensor, count: int, include_smallest
     return [TopKResult(*(torch.cat(column).cpu().numpy() for column in zip(*part))) for part in parts]
 
 
-def sum_decoder_vectors(dictionary: Dictionary, group: int, features: list[int]) -> Tensor:
+def sum_decoder_vectors(dictionary: Dictionary, group: int, features: list[int], model_index: int = 0) -> Tensor:
     """Return the total vector that each feature adds to the model, [features, d_out].
 
     For the residual stream this is the last site's decoder vector, which includes the earlier ones. The vectors of
     other sites are summed.
     """
     spec = dictionary.spec
-    slots = [slot for slot in spec.decoder.spans[group] if not spec.writes[slot].model]
+    slots = [slot for slot in spec.decoder.spans[group] if spec.writes[slot].model == model_index]
     first, *rest = slots[-1:] if spec.writes[0].is_stream else slots
     total = dictionary.get_decoder_vectors(group, first, features)
     for slot in rest:

@@ -21,7 +21,7 @@ SCRIPTS = ("circuit.js", "state.js", "layout.js", "diagram.js", "overview.js", "
 def _serialize_record(features: Features, feature: Feature) -> dict[str, Any]:
     records, column = features.records, feature.to_flat_index(features.spec)
     examples = records.get_examples("top", column)[:MAX_EXAMPLES]
-    (effects,) = records.compute_logit_effects(feature.layer, [feature.index])
+    effects = records.compute_logit_effects(feature.layer, [feature.index])[0][0]
     return {
         "labels": [*map(str, features.labels.get(feature, []))],
         "rate": records.get_rates(column),

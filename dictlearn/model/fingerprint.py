@@ -51,12 +51,14 @@ class ModelFingerprint(NamedTuple):
         """The number of transformer blocks, or None if there is no sketch."""
         return int(_parse_sketch(self.sketch)[1][:, 0].max()) + 1 if self.sketch else None
 
+    def has_same_weights(self, other: ModelFingerprint) -> bool:
+        if self.sketch and other.sketch:
+            return compare_sketches(self.sketch, other.sketch)
+        return self.weights == other.weights or not self.weights or not other.weights
+
     def verify_same_model(self, other: ModelFingerprint) -> None:
         """Raise UserError if `other` has different weights or a different tokenizer."""
-        if self.sketch and other.sketch:
-            same_weights = compare_sketches(self.sketch, other.sketch)
-        else:
-            same_weights = self.weights == other.weights or not self.weights or not other.weights
+        same_weights = self.has_same_weights(other)
         same_tokenizer = self.tokenizer == other.tokenizer or not self.tokenizer or not other.tokenizer
         if not (same_weights and same_tokenizer):
             model_name = f"{self.name} (revision {self.revision})" if self.revision else self.name

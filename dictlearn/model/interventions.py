@@ -42,6 +42,7 @@ class Intervention:
     positions: Sequence[int] | None = None  # The positions to edit; None means all.
     token_ids: Sequence[int] | None = None  # The token ids to edit; None means all.
     read_only_sites: Collection[HookPoint] = ()  # The sites in `changes` that are read but not modified.
+    allows_cache: bool = True  # Whether it can edit a call that continues a key-value cache.
     call_count: int = 0
     was_applied: bool = False  # Whether any call had a token to edit.
 
@@ -79,7 +80,7 @@ class InterventionManager:
             yield
 
     def _begin_call(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        call = self._call = DecoderCall(decoder, self._parameter_names, args, kwargs)
+        call = self.current_call = DecoderCall(decoder, self._parameter_names, args, kwargs)
         ids = call.arguments.get("input_ids")
         if ids is None:
             target_ids = [token for entry in self.active for token in entry.token_ids or ()]
@@ -109,7 +110,7 @@ class InterventionManager:
     @torch.no_grad()
     def _verify_cache(self, token_count: int) -> None:
         """Once for each type of cache, check that it counts tokens, and that restoring it makes a call repeatable."""
-        call, outputs = self._call, []
+        call, outputs = self.current_call, []
         assert call.cache is not None
         if (key := (type(call.cache), call.cached_token_count > 0)) in self._verified_caches:
             return
@@ -129,7 +130,7 @@ class InterventionManager:
 
     def _get_cached_sinks(self, ids: Tensor, positions: Tensor) -> dict[int, Tensor]:
         key = tuple(ids.shape), ids.cpu().numpy().tobytes(), positions.cpu().numpy().tobytes(), *sorted(self._layers)
-        if self._call.arguments.get("input_ids") is None:
+        if self.current_call.arguments.get("input_ids") is None:
             return self._find_unedited_sinks()
         if key not in self._sink_cache:
             self._sink_cache[key] = self._find_unedited_sinks()
@@ -151,7 +152,7 @@ class InterventionManager:
             for layer in self._layers:
                 record = partial(record_sinks, layer)
                 hooks.enter_context(register_edit_hook(self.resolver.blocks[layer], False, record))
-            self._call.rerun_decoder()
+            self.current_call.rerun_decoder()
         self._restore_cache()
         return sinks
 
@@ -192,7 +193,7 @@ class InterventionManager:
         if self._may_have_edited_sink():
             self._restore_cache()
             self.sink_masks, self._deltas, self._unchecked_outputs = self._find_unedited_sinks(), [], None
-            output = self._call.rerun_decoder()
-        del self._call, self._restore_cache  # Release their references to the key-value cache.
+            output = self.current_call.rerun_decoder()
+        del self.current_call, self._restore_cache  # Release their references to the key-value cache.
         self._deltas, self._unchecked_outputs = [], None
         return output

@@ -21,6 +21,7 @@ from .hooks import EditFunction, StopForward, disable_compilation, register_edit
 from .interventions import Intervention, InterventionManager
 from .mask import TokenMask
 from .matmul import create_exact_matmul_mode
+from .shared_tokenizer import select_shared_tokenizer
 from .sites import NAMED_HOOKS, HookPoint
 from .tokens import TokenizerAdapter
 from .unembedding import Unembedding
@@ -67,14 +68,17 @@ class LanguageModel:
         self.name: str = self.module.config.name_or_path
         self.device = get_input_device(self.module)
         self.tokenizer = tokenizer if tokenizer is not None else loading.load_tokenizer(self.name, revision)
-        row_count = self.module.get_input_embeddings().num_embeddings
-        self.tokens = TokenizerAdapter(self.tokenizer, row_count, self.name, second.tokenizer if second else None)
+        self.row_count: int = self.module.get_input_embeddings().num_embeddings
+        self.tokens = TokenizerAdapter(self.tokenizer, self.row_count, self.name)
+        if second:
+            shared = select_shared_tokenizer(self.tokenizer, second.tokenizer)
+            self.tokens = TokenizerAdapter(shared, max(self.row_count, second.row_count), self.name, second.tokenizer)
         self.resolver = HookPointResolver(self.module)
         self.blocks = self.resolver.blocks
         self.max_context: int = getattr(self.resolver.config, "max_position_embeddings", 1 << 30)
 
-        probe = self.tokens.bos_ids + [token % self.tokens.row_count for token in PROBE_IDS]
-        self.probe_ids = torch.tensor([probe[: self.max_context]], device=self.device)
+        probe = self.tokens.bos_ids + [token % self.row_count for token in PROBE_IDS]
+        self.probe_ids = self.replace_foreign_ids(torch.tensor([probe[: self.max_context]], device=self.device))
         try:
             streams = self.resolver.detect_layouts(self.probe_ids)
         except UserError:
@@ -87,14 +91,22 @@ class LanguageModel:
         median_norms = [float(stream.norm(dim=-1).median()) for stream in streams]
         self.mask = TokenMask(self.tokens.special_ids, median_norms, self.device)
         self.interventions = InterventionManager(self.resolver, self.mask)
-        if second and second.fingerprint.tokenizer != self.fingerprint.tokenizer:
-            raise UserError(f"{self.name} and {second.name} have different tokenizers, so they cannot be compared")
 
     @torch.no_grad()
     def _run_to_block(self, ids: Tensor, layer: int) -> Tensor:
         """Return the output of a block, [tokens, d_model], for `ids`, [1, tokens], with no other hook active."""
         with suspend_hooks(self.module):
             return self._capture_activations(ids, [HookPoint(layer)], None, nullcontext())[0][HookPoint(layer)][0]
+
+    @torch.no_grad()
+    def capture_unedited(
+        self, ids: Tensor, sites: Sequence[HookPoint], arguments: Mapping[str, Any]
+    ) -> dict[HookPoint, Tensor]:
+        """Capture `sites` with no other hook active. `arguments` are the decoder's, such as its attention mask."""
+        acts: dict[HookPoint, Tensor] = {}
+        with suspend_hooks(self.module), self._record_sites(sites, acts, ids.device, stops_early=True):
+            self.resolver.decoder(input_ids=self.replace_foreign_ids(ids), use_cache=False, **arguments)
+        return acts
 
     def _measure_context_effect(self, ids: Tensor, shared_count: int, last_layer: int) -> float:
         """Return how much the rest of `ids` changes the activations of the `shared_count` tokens that begin the probe.
@@ -110,7 +122,7 @@ class LanguageModel:
 
     def _verify_causality(self) -> None:
         half = self.probe_ids.shape[1] // 2
-        ids = torch.cat([self.probe_ids[:, :half], (self.probe_ids[:, half:] + 37) % self.tokens.row_count], 1)
+        ids = torch.cat([self.probe_ids[:, :half], (self.probe_ids[:, half:] + 37) % self.row_count], 1)
         if error := self._measure_context_effect(ids, half, len(self.blocks) - 1):
             raise UserError(
                 f"{type(self.module).__name__} is not causal: later tokens change earlier activations, by {error:.2g} "
@@ -132,6 +144,15 @@ class LanguageModel:
                 "context, or one text at a time"
             )
         self._verified_length = length
+
+    def replace_foreign_ids(self, ids: Tensor) -> Tensor:
+        """Replace by a newline the added tokens of a compared model, for which this one has no embedding."""
+        return ids.masked_fill(ids >= self.row_count, self._newline_id)
+
+    @cached_property
+    def _newline_id(self) -> int:
+        newline_ids = [] if self.tokenizer is None else self.tokenizer("\n", add_special_tokens=False)["input_ids"]
+        return newline_ids[-1] if newline_ids else 0
 
     def use_float32(self) -> AbstractContextManager[None]:
         """Return a context in which a 16-bit model computes in float32."""
@@ -178,6 +199,11 @@ class LanguageModel:
                 model = cls.load(name, first.revision if name == first.name else None, first.dtype, device, second)
             else:
                 model = cls(override, second=second)
+        if fingerprints[1:] and [each.has_same_weights(model.fingerprint) for each in fingerprints] == [False, True]:
+            raise UserError(
+                f"{model.name} is this diff's second model, but the argument `model` replaces its first. Omit it, "
+                'and pass model="second" to steer, logits, generate and the other calls'
+            )
         if check:
             first.verify_same_model(model.fingerprint)
         return model
@@ -199,13 +225,18 @@ class LanguageModel:
     def unembedding(self) -> Unembedding:
         return Unembedding(self.resolver, self.probe_ids[:, :4])
 
-    def get_site_model(self, site: HookPoint) -> LanguageModel:
-        """Return the model that `site` refers to: this model or `second`."""
-        if not site.model:
+    def get_model(self, index: int) -> LanguageModel:
+        """Return this model if `index` is 0, and otherwise `second`."""
+        if not index:
             return self
         if self.second is None:
-            raise UserError("this dictionary compares two models; set model.compare")
+            raise UserError(f"{self.name} is loaded without a second model; only a diff has one, from model.compare")
         return self.second
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether an intervention is active on this model or on `second`."""
+        return bool(self.interventions.active or (self.second and self.second.is_edited))
 
     @contextmanager
     def apply_edits(self, edits: Mapping[HookPoint, EditFunction], first: bool = True) -> Iterator[None]:
@@ -215,7 +246,7 @@ class LanguageModel:
         """
         with disable_compilation(), ExitStack() as hooks:
             for site, edit in edits.items():
-                hooks.enter_context(self.get_site_model(site).resolver.attach_edit(site, edit, first))
+                hooks.enter_context(self.get_model(site.model).resolver.attach_edit(site, edit, first))
             yield
 
     def apply_intervention(self, intervention: Intervention) -> AbstractContextManager[None]:
@@ -274,7 +305,7 @@ class LanguageModel:
         own_sites = [site for site in requested if not site.model]
         acts, logits = self._capture_activations(ids, own_sites, logits_at, products, use_cache)
         if second_sites := [site for site in requested if site.model]:
-            second = self.get_site_model(second_sites[0])
+            second = self.get_model(1)
             local_sites = [site._replace(model=0) for site in second_sites]
             captured, _ = second._capture_activations(ids, local_sites, None, products, use_cache)
             acts |= {site._replace(model=1): value for site, value in captured.items()}
@@ -283,8 +314,9 @@ class LanguageModel:
                 raise UserError(f"the hook point {site} does not output one vector per token")
         sinks = torch.zeros_like(ids, dtype=torch.bool)
         for site in streams:
-            unedited = self.interventions.sink_masks if self.interventions.active and not site.model else {}
-            sinks |= unedited.get(site.layer, self.get_site_model(site).mask.detect_sinks(site.layer, acts[site]))
+            owner = self.get_model(site.model)
+            unedited = owner.interventions.sink_masks if owner.interventions.active else {}
+            sinks |= unedited.get(site.layer, owner.mask.detect_sinks(site.layer, acts[site]))
         return acts, sinks, logits
 
     @torch.no_grad()
@@ -313,6 +345,23 @@ class LanguageModel:
                 row[: len(sequence)] &= row.new_tensor(sequence.mask)
         return ForwardOutput(acts, token_mask=eligible & ~sinks, sink_mask=eligible & sinks, logits=logits)
 
+    @contextmanager
+    def _record_sites(
+        self, sites: Sequence[HookPoint], acts: dict[HookPoint, Tensor], device: torch.device, stops_early: bool
+    ) -> Iterator[None]:
+        """Store the activations at `sites` in `acts`. If `stops_early`, the body ends once all are stored."""
+
+        def record_activation(site: HookPoint, value: Tensor) -> Tensor:
+            # Copy the tensors inside a block, because the model may later modify them in place.
+            acts[site] = value.to(device, torch.float32, copy=site.hook != "resid")
+            if stops_early and len(acts) == len(recorders):
+                raise StopForward
+            return value
+
+        recorders = {site: partial(record_activation, site) for site in sites}
+        with self.apply_edits(recorders, first=False), suppress(StopForward):
+            yield
+
     def _capture_activations(
         self,
         ids: Tensor,
@@ -322,19 +371,10 @@ class LanguageModel:
         use_cache: bool = False,
     ) -> tuple[dict[HookPoint, Tensor], Tensor]:
         acts: dict[HookPoint, Tensor] = {}
-
-        def record_activation(site: HookPoint, value: Tensor) -> Tensor:
-            # Copy the tensors inside a block, because the model may later modify them in place.
-            acts[site] = value.to(ids.device, torch.float32, copy=site.hook != "resid")
-            if logits_at is None and len(acts) == len(sites):
-                raise StopForward
-            return value
-
         logits = torch.empty(0)
         if sites or logits_at is not None:
             products = products or create_exact_matmul_mode(ids.device)
-            recorders = {site: partial(record_activation, site) for site in sites}
-            with self.apply_edits(recorders, first=False), products, suppress(StopForward):
+            with products, self._record_sites(sites, acts, ids.device, stops_early=logits_at is None):
                 logits_mask = torch.zeros_like(ids, dtype=torch.bool) if logits_at is None else logits_at
                 logits = self._compute_logits(ids, logits_mask, use_cache)
         return acts, logits
@@ -345,7 +385,8 @@ class LanguageModel:
         Sequences are right-padded and attention is causal, so no attention mask is needed.
         """
         pad_id = self.tokens.special_ids[0] if self.tokens.special_ids else 0
-        input_ids, head = ids.masked_fill(ids == PADDING_ID, pad_id), self.module.get_output_embeddings()
+        input_ids = self.replace_foreign_ids(ids.masked_fill(ids == PADDING_ID, pad_id))
+        head = self.module.get_output_embeddings()
         with register_edit_hook(head, True, lambda stream: stream[logits_mask.to(stream.device)][None]):
             return self.module(input_ids=input_ids, use_cache=use_cache).logits[0].float()
 

@@ -12,6 +12,7 @@ from torch import nn
 from ..allocator import pause_gc
 from ..errors import UserError, get_first_line
 from ..progress import ProgressBar, report_wait
+from ..storage.files import read_json
 
 
 def _create_progress_bar(_: Any, arguments: tuple, options: dict[str, Any]) -> ProgressBar:
@@ -34,10 +35,41 @@ def _wrap_load_failure(description: str) -> Iterator[Any]:
         raise UserError(f"cannot load {description}: {get_first_line(error)}") from None
 
 
+def _find_file(name: str, revision: str | None, filename: str) -> Path | None:
+    """Return a file of a model's directory or Hub repository, or None if it has no such file."""
+    with _wrap_load_failure(f"the model {name!r} (model.name)") as transformers:
+        options = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
+        return (path := transformers.utils.cached_file(name, filename, **options)) and Path(path)
+
+
+def _find_adapter_base(name: str, revision: str | None) -> str | None:
+    """Return the name of the base model if `name` is a PEFT adapter, such as a LoRA, without a model of its own."""
+    is_downloaded = get_hub_commit(name, revision) not in (None, revision)  # This saves a request for its config.json.
+    if is_downloaded or _find_file(name, revision, "config.json"):
+        return None
+    path = _find_file(name, revision, "adapter_config.json")
+    return read_json(path).get("base_model_name_or_path") if path else None
+
+
+def _load_adapter(name: str, revision: str | None, dtype: str) -> nn.Module:
+    """Load a PEFT adapter's base model, and add the adapter to its weights."""
+    with _wrap_load_failure(f"the adapter {name!r}"):
+        from peft import AutoPeftModelForCausalLM
+
+        adapted = AutoPeftModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
+        module = adapted.merge_and_unload()
+    module.config.name_or_path = name
+    for parameter in module.parameters():  # Unlike `module.to`, this keeps the rotary frequencies in float32.
+        parameter.data = parameter.data.to(getattr(torch, dtype))
+    return module
+
+
 def load_architecture(name: str, revision: str | None = None) -> Any:
     """Load the model's transformers config, without its weights."""
     if not name:
         raise UserError("model.name is empty; expected a Hub id or a directory")
+    if base_name := _find_adapter_base(name, revision):
+        return load_architecture(base_name)
     with _wrap_load_failure(f"the model {name!r} (model.name)") as transformers:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
@@ -62,6 +94,8 @@ def _get_auto_class(transformers: Any, architecture: Any) -> Any:
 
 def load_module(name: str, revision: str | None, dtype: str, device: torch.device) -> nn.Module:
     """Load a causal language model. Raise UserError if its checkpoint lacks any weight."""
+    if name and _find_adapter_base(name, revision):
+        return _load_adapter(name, revision, dtype).to(device)
     with _wrap_load_failure(f"the model {name!r} (model.name)") as transformers:
         architecture = load_architecture(name, revision)
         is_quantized = getattr(architecture, "quantization_config", None) is not None  # and so may not be movable
@@ -92,6 +126,12 @@ def create_meta_module(architecture: Any) -> nn.Module:
 
 def load_tokenizer(name: str, revision: str | None) -> Any:
     """Load the tokenizer. Return None for a model directory without one; such a model still accepts token ids."""
+    if (
+        name
+        and (base_name := _find_adapter_base(name, revision))
+        and not _find_file(name, revision, "tokenizer_config.json")
+    ):
+        return load_tokenizer(base_name, None)
     if not name or (Path(name).is_dir() and not [*Path(name).glob("tokenizer*"), *Path(name).glob("vocab*")]):
         return None
     with _wrap_load_failure(f"the tokenizer of {name!r}") as transformers:

@@ -104,7 +104,7 @@ def _wrap_model(model: LanguageModel | None, config: Config, ranks: DistributedC
         is_quantized = hasattr(module.config, "quantization_config")  # Its weights are packed for one type of device.
         device = ranks.device if is_quantized else torch.device("cpu")
         loaded = LanguageModel.load(name, revision, options.dtype, device, second)
-        if ranks.is_main_process and second is None:  # Compared models have the same tokenizer.
+        if ranks.is_main_process and second is None:  # Of compared models, the second has any added tokens.
             verify_token_ids(corpus, loaded)
         loaded.truncate_blocks(reads + writes, ranks.device)
         return loaded

@@ -139,7 +139,7 @@ def _resume_source(writer: RunWriter, source: ActivationSource) -> dict[str, Any
 
 def _verify_same_sites(source: ModelSource) -> None:
     for site in source.layout.reads + source.layout.writes:
-        if (legacy_site := migrate_format_1_site(source.model.get_site_model(site).resolver, site)) != site:
+        if (legacy_site := migrate_format_1_site(source.model.get_model(site.model).resolver, site)) != site:
             raise UserError(
                 f"this run used format version 1, which misread {site} of {source.model.name} as {legacy_site.hook}. "
                 "Its dictionaries still load; to continue on the correct site, use --dictionary.start and another --out"

@@ -3,7 +3,6 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,7 +10,7 @@ import dictlearn
 from dictlearn.cli import main
 from dictlearn.config.schema import DataConfig
 from dictlearn.dictionary.dead_fraction import compute_dead_fraction
-from dictlearn.evaluation.metrics import classify_diff_features, evaluate_dictionaries
+from dictlearn.evaluation.metrics import evaluate_dictionaries
 from dictlearn.evaluation.report import build_overview_rows
 from dictlearn.features.held_out_text import HeldOutText
 from dictlearn.pages import to_json_value
@@ -78,13 +77,6 @@ def test_training_summary_gives_no_dead_fraction_for_small_sample(settings, tmp_
 )
 def test_dead_fraction_requires_enough_activations(inactive_count, activation_count, expected):
     assert compute_dead_fraction(inactive_count, 100, activation_count) == expected
-
-
-def test_diff_features_are_classified_by_decoder_norm():
-    dictionary = create_random_dictionary("diff", layers=[1], features=4)
-    dictionary.w_dec.data[:] = torch.tensor([[1, 1, 0.01, 1], [1, 0.01, 1, 1]])[..., None]
-    diff = classify_diff_features(dictionary, np.array([True, True, True, False]))
-    assert [getattr(diff, kind).tolist() for kind in ("shared", "first_only", "second_only")] == [[0], [1], [2]]
 
 
 def test_eval_matches_training_metrics_and_plots_sweep(tiny_run, tmp_path, open_page):
