@@ -39,8 +39,11 @@ def run_trial(kind: str, seed: int, directory: Path) -> dict[str, Any]:
     paths = {"model.compare": str(directory / "model"), "data.source": str(directory / "text.jsonl")}
     dictlearn.train(config.override(paths | {"train.seed": seed}), directory / "run")
     differences, planted = dictlearn.Features(directory / "run").rank_differences(), sampler.sample_planted()
-    row = {"change": kind, "seed": seed, "findings": len(differences.findings), "typical": differences.shifts.typical}
-    row["largest"] = format(differences.get_difference(differences.ranking[0]), ".3f")
+    row: dict[str, Any] = {"change": kind, "seed": seed, "findings": len(differences.findings)}
+    row["mean divergence"], row["first's"] = (
+        differences.shifts.mean_divergence,
+        differences.list_rows(1)[0]["divergence"],
+    )
     matches = (feature for feature in differences.ranking if is_planted_feature(differences, feature, planted))
     if kind not in ("noise", "none") and (feature := next(matches, None)):
         effects = differences.confirm(feature, [str(sampler.sample_planted()) for _ in range(PROMPT_COUNT)])

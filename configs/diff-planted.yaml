@@ -13,6 +13,6 @@ dictionary:
   features: 1024
   target_l0: 16
 train:
-  tokens: 900k
+  tokens: 600k
   batch_size: 1024
   eval_tokens: 4k

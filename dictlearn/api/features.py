@@ -260,7 +260,7 @@ class Features(InterventionMethods, DocumentMethods):
     def rank_differences(
         self, text: TextSources = None, tokens: int = RECORD_TOKENS, column: str | None = None
     ) -> Differences:
-        """Rank the features of a diff by how much the two models' activations differ where they fire.
+        """Rank the features of a diff by how much the two models' activations and predictions differ where they fire.
 
         Args:
             text: Files, directories, globs or datasets; documents that training used are skipped. Defaults to the

@@ -17,6 +17,7 @@ from ..model.language_model import LanguageModel
 from ..model.tokens import TokenizedSequence
 from ..stats.controls import find_worst_control
 from ..stats.intervals import Estimate
+from .shifts import compute_divergences
 
 SCORED_TOKENS = 8  # predictions in each text, from the token with the feature's highest activation
 
@@ -80,14 +81,12 @@ def measure_difference_effects(
     A control makes an edit of the same size at the same tokens, along the difference of one of `control_indices`.
     """
     texts = _prepare_texts(model, dictionary, feature, sequences)
-    vocabulary_size = min(model.row_count, model.get_model(1).row_count)
 
     def predict(model_index: int, text: _ScoredText) -> Tensor:
-        logits = model.get_model(model_index).run_with_cache([text.ids], logits_at=text.scored_mask).logits
-        return logits[:, :vocabulary_size].log_softmax(1).cpu()
+        return model.get_model(model_index).run_with_cache([text.ids], logits_at=text.scored_mask).logits
 
     def compute_divergence(target: Tensor, actual: Tensor) -> float:
-        return float((target.exp() * (target - actual)).sum())
+        return float(compute_divergences(actual, target).sum())
 
     def measure_closure(model_index: int, direction: Tensor) -> Estimate:
         before, after = [], []

@@ -5,8 +5,9 @@ from typing import Any
 
 from ..features.ids import Feature
 from ..pages import Page
+from ..stats.intervals import Estimate
 from .confirmation import DifferenceEffects
-from .ranking import MIN_TYPICAL_MULTIPLE, Differences
+from .ranking import MIN_DIVERGENCE, MIN_DIVERGENCE_MULTIPLE, Differences
 
 LISTED_COUNT = 20
 
@@ -20,7 +21,8 @@ def format_rows(differences: Differences, count: int) -> list[dict[str, Any]]:
     return [
         {
             "feature": str(feature),
-            "difference": f"{differences.get_difference(feature):.1%}",
+            "shift": f"{Estimate(row['shift'], row['shift_error']):z.0%}",
+            "divergence": f"{Estimate(row['divergence'], row['divergence_error']):.2f}",
             "stands out": "yes" if row["is_finding"] else "no",
             "rate": f"{row['rate']:.3%}",
             "fires on": _quote_tokens(row["fires_on"]),
@@ -58,7 +60,9 @@ def add_differences(page: Page, differences: Differences, effects: Mapping[Featu
         with page.add_collapsible("The ranking, in which no feature stands out"):
             _add_features(page, differences, LISTED_COUNT)
     page.add_text(
-        "A feature's difference is how far the second model's activations are from the first's where it fires, along "
-        "the difference of its two decoders, as a share of the activations' norm. ± is a 95% interval over documents. "
-        f"It stands out if that whole interval is above {MIN_TYPICAL_MULTIPLE:g} times a typical token's difference."
+        "The shift is how far the second model's activations are from the first's where a feature fires, along the "
+        "difference of its two decoders, as a share of their norm. The divergence is the KL divergence of the "
+        "predictions there, in nats. ± is a 95% interval over documents. A feature stands out if its shift is above a "
+        f"typical token's, and its divergence above {MIN_DIVERGENCE:g} nats and {MIN_DIVERGENCE_MULTIPLE:g} times the "
+        "average, beyond the intervals."
     )

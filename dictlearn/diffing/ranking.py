@@ -21,14 +21,15 @@ from ..model.language_model import LanguageModel
 from ..model.sites import MODEL_NAMES
 from ..progress import ProgressBar, report_wait
 from ..stats.controls import POOL_SIZE, sample_control_groups
-from ..stats.intervals import Estimate
 from .confirmation import DifferenceEffects, measure_difference_effects
-from .shifts import ShiftAccumulator, Shifts
+from .shifts import ShiftAccumulator, Shifts, compute_divergences
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-MIN_TYPICAL_MULTIPLE = 3.0  # A finding's whole interval is above this multiple of the typical token's difference.
+# A finding's divergence is above both limits. Noise in the weights moves some tokens by several times the mean.
+MIN_DIVERGENCE, MIN_DIVERGENCE_MULTIPLE = 0.5, 10.0  # in nats, and times the mean of all tokens
+BATCH_TOKENS = 512  # Both models' logits are in memory.
 DESCRIBED_COUNT = 100  # the rows of the table that have tokens and logit effects
 
 
@@ -41,45 +42,53 @@ class Differences:
 
     @cached_property
     def _lower_bounds(self) -> np.ndarray:
-        return np.nan_to_num(self.shifts.by_feature.value - self.shifts.by_feature.error, nan=-np.inf)
+        """The lower ends of the intervals of the shift and of the divergence, [2, features]; 0 if unknown."""
+        return np.nan_to_num([each.value - each.error for each in self.shifts[:2]]).clip(0)
+
+    @cached_property
+    def _is_finding(self) -> np.ndarray:
+        shift, divergence = self._lower_bounds
+        min_divergence = max(MIN_DIVERGENCE, MIN_DIVERGENCE_MULTIPLE * self.shifts.mean_divergence)
+        return (shift > self.shifts.typical_shift) & (divergence > min_divergence)
 
     @cached_property
     def ranking(self) -> list[Feature]:
-        """The features that fire, by the lower end of their difference's interval."""
-        order = np.argsort(-self._lower_bounds, kind="stable")
-        columns = order[self.shifts.by_feature.document_count[order] > 0]
+        """The features that fire: the findings and then the others, each by the product of shift and divergence."""
+        order = np.lexsort((-self._lower_bounds.prod(0), ~self._is_finding))
+        columns = order[self.shifts.shift.document_count[order] > 0]
         return [Feature.from_flat_index(self.records.spec, column) for column in columns]
 
     @property
     def findings(self) -> list[Feature]:
-        """The features at which the models differ far more than on a typical token, largest first."""
-        return self.ranking[: (self._lower_bounds > MIN_TYPICAL_MULTIPLE * self.shifts.typical).sum()]
-
-    def get_difference(self, feature: Feature) -> Estimate:
-        result = self.shifts.by_feature
-        return Estimate(float(result.value[feature.index]), float(result.error[feature.index]))
+        """The features at which the models differ far more than on other tokens, largest first."""
+        return self.ranking[: self._is_finding.sum()]
 
     @property
     def summary(self) -> str:
         about, count = self.records.about, len(self.findings)
         subject = {0: "No feature stands out", 1: "1 feature stands out"}.get(count, f"{count:,} features stand out")
-        largest = f", and by {self.get_difference(self.ranking[0]):.0%} where {self.ranking[0]} fires" if count else ""
         return (
             f"{subject} in {about.tokens:,} tokens of {about.text}. The models' activations differ by "
-            f"{self.shifts.typical:.1%} of their norm on a typical token{largest}."
+            f"{self.shifts.typical_shift:.1%} of their norm on a typical token, and their predictions by "
+            f"{self.shifts.mean_divergence:.3f} nats on average."
         )
 
     def __repr__(self) -> str:
         return self.summary
 
+    def to_json(self, count: int | None = None) -> dict[str, Any]:
+        """Return the figures of all tokens, and the first `count` rows of `table()`."""
+        overall = {"typical_shift": self.shifts.typical_shift, "mean_divergence": self.shifts.mean_divergence}
+        return self.records.about._asdict() | overall | {"features": self.list_rows(count)}
+
     def list_rows(self, count: int | None = None) -> list[dict[str, Any]]:
         """Return the first `count` rows of `table()`."""
-        features, finding_count, result = self.ranking[:count], len(self.findings), self.shifts.by_feature
-        errors, rates = result.error, self.records.get_rates()
+        features, columns = self.ranking[:count], {"is_finding": self._is_finding, "rate": self.records.get_rates()}
+        for name, result in ("shift", self.shifts.shift), ("divergence", self.shifts.divergence):
+            columns |= {name: result.value, f"{name}_error": result.error}
         rows = [
-            {"layer": layer, "feature": index, "difference": result.value[index], "error": errors[index]}
-            | {"is_finding": rank < finding_count, "rate": rates[index]}
-            for rank, (layer, index) in enumerate(features)
+            {"layer": layer, "feature": index} | {name: values[index] for name, values in columns.items()}
+            for layer, index in features
         ]
         indices = [feature.index for feature in features[:DESCRIBED_COUNT]]
         all_effects = self.records.compute_logit_effects(self.records.spec.feature_layers[0], indices)
@@ -90,7 +99,7 @@ class Differences:
         return rows
 
     def table(self) -> DataFrame:
-        """Return one row per feature that fires, largest first, with its `difference` and that interval's `error`."""
+        """Return one row per feature that fires, largest first, with its `shift`, its `divergence` and their errors."""
         from pandas import DataFrame
 
         return DataFrame(self.list_rows())
@@ -133,11 +142,15 @@ def rank_differences(model: LanguageModel, dictionary: Dictionary, text: HeldOut
         raise UserError("the ranking describes the unmodified models; leave the intervention context first")
     windows = text.sample_windows(min(dictionary.spec.context, model.max_context), token_count)
     accumulator, collector = ShiftAccumulator(dictionary), ExampleCollector(dictionary.spec.features)
-    batches = [*batch_by_length([len(sequence.ids) for _, sequence in windows])]
+    batches = [*batch_by_length([len(sequence.ids) for _, sequence in windows], BATCH_TOKENS)]
     for batch in ProgressBar("Comparing the models", batches, unit="batch"):
         documents, sequences = zip(*(windows[index] for index in batch))
-        encoded = encode_batch(model, {"": dictionary}, [sequence.ids for sequence in sequences])
-        accumulator.add_batch(encoded, documents)
+        ids = [sequence.ids for sequence in sequences]
+        is_token = model.pad_inputs(ids) >= 0
+        encoded = encode_batch(model, {"": dictionary}, ids, logits_at=is_token)
+        second_logits = model.get_model(1).run_with_cache(ids, logits_at=is_token).logits
+        divergences = compute_divergences(encoded.forward.logits, second_logits)
+        accumulator.add_batch(encoded, divergences[encoded.keep_mask], documents)
         collector.add_batch(sequences, encoded.to_csr_matrix(), int(encoded.keep_mask.sum()))
     if (document_count := len({document for document, _ in windows})) < 2:
         raise UserError(f"{document_count} documents were read from {text.name}; the intervals need at least 2")

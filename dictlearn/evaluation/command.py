@@ -61,7 +61,7 @@ def _write_evaluation(arguments: argparse.Namespace, directory: Path) -> None:
     for name, metrics in results["dictionaries"].items():
         metrics |= vars(quality[name])
         if ranked := differences.get(name):
-            metrics["diff"] = {"typical": ranked.shifts.typical, "features": ranked.list_rows(LISTED_COUNT)}
+            metrics["diff"] = ranked.to_json(LISTED_COUNT)
     write_json(directory / "eval.json", _rename_errors(to_json_value(results, 6)))
     with report_wait("Writing the report"):
         norms = {name: dictionary.compute_decoder_norms() for name, dictionary in dictionaries.items()}

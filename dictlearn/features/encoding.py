@@ -60,11 +60,11 @@ def encode_batch(
     return EncodedBatch(np.array([len(ids) for ids in sequences]), forward, acts)
 
 
-def batch_by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
+def batch_by_length(lengths: Sequence[int], max_tokens: int = MAX_BATCH_TOKENS) -> Iterator[list[int]]:
     """Yield batches of indices of non-empty sequences, grouped by similar length to reduce padding."""
     order = sorted((index for index, length in enumerate(lengths) if length), key=lambda index: -lengths[index])
     start = 0
     while start < len(order):
-        batch_size = max(1, MAX_BATCH_TOKENS // lengths[order[start]])
+        batch_size = max(1, max_tokens // lengths[order[start]])
         yield order[start : start + batch_size]
         start += batch_size

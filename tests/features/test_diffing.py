@@ -93,7 +93,7 @@ def changed_run(settings, tiny, tmp_path_factory):
         weight.data += 0.002 * torch.randn_like(weight)
     module.get_input_embeddings().weight.data[tiny.tokens.get_token_id(CHANGED_TOKEN)] *= -2
     save_model(module, tiny.tokenizer, directory / "second")
-    overrides = {"dictionary.features": 128, "dictionary.target_l0": 6, "train.tokens": 60_000}
+    overrides = {"dictionary.features": 128, "dictionary.target_l0": 6, "train.tokens": 30_000, "buffer.reuse": 4}
     train_diff(settings, directory / "second", directory / "run", **overrides)
     return directory / "run"
 
@@ -108,7 +108,7 @@ def test_command_ranks_and_confirms_changed_token(changed_run, tmp_path, open_pa
     assert sum(row["is_finding"] for row in results["features"]) < 20
     page = open_page(changed_run / "differences/report.html")
     assert page.locator("main p").first.inner_text() == capsys.readouterr().out.splitlines()[0]
-    assert page.locator("td").all_inner_texts()[:2] == [name, f"{best['difference']:.1%} ± {best['error']:.1%}"]
+    assert page.locator("td").all_inner_texts()[:2] == [name, f"{best['shift']:.0%} ± {best['shift_error']:.0%}"]
     assert f"{name} is confirmed" in page.locator("li").inner_text() and not page.locator("main b").count()
 
     skipped = ["--skip", "probing", "absorption", "agreement"]
@@ -134,7 +134,7 @@ def test_records_name_both_models_and_second_model_cannot_replace_first(changed_
 
 def test_model_against_itself_has_no_finding(settings, tiny_directory, tmp_path, open_page):
     differences = train_diff(settings, tiny_directory, tmp_path / "run").rank_differences(tokens=2000)
-    assert not differences.findings and len(differences.table()) > 10 and not differences.table().difference.any()
+    assert not differences.findings and len(differences.table()) > 10 and not differences.table()["shift"].any()
     main(["differences", str(tmp_path / "run"), "--tokens", "2k"])
     page = open_page(tmp_path / "run/differences/report.html")
     assert page.locator("main p").first.inner_text().startswith("No feature") and not page.locator("table").count()
