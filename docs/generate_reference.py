@@ -23,7 +23,8 @@ API = {
     "dictlearn.load": "",
     "dictlearn.Dictionary": "layers encode decode forward directions extract_prefix folded save",
     "dictlearn.Features": "__call__ read token_ids token_id logits next_tokens generate intervene ablate steer clamp "
-    "gradients attribute load_graph __getitem__ records gather load_records labels set_label families match",
+    "sweep_steering gradients attribute load_graph __getitem__ records gather load_records labels set_label families "
+    "match save_activations find_documents find_features compare rank_differences ablate_difference",
     "dictlearn.load_graph": "",
     "dictlearn.merge_graphs": "",
     "dictlearn.ablate_group": "",

@@ -17,7 +17,7 @@ from ..errors import UserError, make_unknown_name_error
 from ..features.ids import Feature, FeatureLike
 from ..storage.outputs import create_output_directory
 from ..storage.spools import Spool
-from .prompts import PromptMethods
+from .records import RecordMethods
 
 
 def _require_positive(name: str, value: int | None) -> None:
@@ -25,7 +25,7 @@ def _require_positive(name: str, value: int | None) -> None:
         raise UserError(f"{name} is {value!r}; expected a positive integer")
 
 
-class DocumentMethods(PromptMethods):
+class DocumentMethods(RecordMethods):
     """Exports, searches and compares the feature activations of documents."""
 
     def _open_chunks(self, texts: Texts, column: str | None, tokens: int | None) -> Iterator[ActivationChunk]:

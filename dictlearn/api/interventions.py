@@ -18,13 +18,14 @@ from ..features.ids import Feature, FeatureLike
 from ..features.inputs import tokenize_prompts
 from ..features.steering import SteeringSweep, score_continuation
 from ..progress import ProgressBar, report_wait
-from .prompts import Prompt, PromptMethods
+from .prompts import Prompt
+from .records import RecordMethods
 
 Indices = int | Sequence[int] | Tensor
 Unit = Literal["activation", "peak"]
 
 
-class InterventionMethods(PromptMethods):
+class InterventionMethods(RecordMethods):
     """Edits feature activations, and differentiates with respect to them."""
 
     def intervene(

@@ -14,10 +14,7 @@ from ..errors import UserError
 from ..features import activations
 from ..features.activations import Activations, Token
 from ..features.generation import generate_ids
-from ..features.ids import Feature
 from ..features.inputs import tokenize_prompt, tokenize_prompts
-from ..features.labels import Label
-from ..features.records import Records
 from ..model.language_model import LanguageModel
 from ..model.sites import parse_model_name
 from ..model.tokens import TokenizedSequence
@@ -40,8 +37,6 @@ class PromptMethods:
     model: LanguageModel
     dictionary: Dictionary
     spec: DictionarySpec
-    records: Records
-    labels: dict[Feature, list[Label]]
 
     def token_ids(self, text: Prompt) -> list[int]:
         """Return the model's input for a text or a chat, BOS included. All positions are indices into this list."""

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
-from ..api.features import RECORD_TOKENS, Features, open_features
+from ..api.features import Features, open_features
+from ..api.records import RECORD_TOKENS
 from ..distributed import start_ranks
 from ..errors import UserError
 from ..features.gathering import GatheringJob

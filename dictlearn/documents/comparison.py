@@ -49,8 +49,8 @@ def _summarize_set(spec: DictionarySpec, name: str, chunks: Iterable[ActivationC
     totals, parts = np.zeros((3, spec.group_count * spec.features)), []
     for activations, documents in chunks:
         columns = get_columns(spec, activations)
-        for total, values in zip(totals, (get_array(activations, "count"), 1, get_array(activations, "sum"))):
-            np.add.at(total, columns, np.float64(values))
+        for total, values in zip(totals, (get_array(activations, "count"), np.ones(1), get_array(activations, "sum"))):
+            np.add.at(total, columns, values.astype(np.float64))
         parts.append(get_array(documents, "token_count"))
     lengths = np.concatenate(parts)
     if len(lengths := lengths[lengths > 0]) < MIN_DOCUMENTS:

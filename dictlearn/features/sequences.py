@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..model.tokens import TokenizedSequence
 from ..storage.spools import ArraySpool
@@ -46,7 +47,7 @@ class SequenceWriter:
 
     def append(self, sequence: TokenizedSequence) -> None:
         text = np.frombuffer(sequence.text.encode(), np.uint8)
-        parts = sequence.ids, sequence.ends, len(sequence.ids), text, len(text)
+        parts: tuple[ArrayLike, ...] = sequence.ids, sequence.ends, len(sequence.ids), text, len(text)
         for spool, values in zip(self._spools.values(), parts):
             spool.extend(values)
 

@@ -4,7 +4,8 @@ import argparse
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from ..api.features import RECORD_TOKENS, Features, open_features
+from ..api.features import Features, open_features
+from ..api.records import RECORD_TOKENS
 from ..attribution.ablation import AblationCheck, check_by_ablation
 from ..attribution.graph import Graph
 from ..attribution.graph_data import EDGE_SHARE, NODE_SHARE, GraphData
