@@ -1,4 +1,4 @@
-# Model diffing: one crosscoder over a base model and its instruction-tuned version. `dictlearn eval` sorts its features.
+# Model diffing: one crosscoder over a base model and its instruction-tuned version. See docs/diffing.md.
 # Give it chats, where they differ: --data.source FILE, such as that of recipes/sample_chats.py.
 model:
   name: HuggingFaceTB/SmolLM2-135M

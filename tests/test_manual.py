@@ -27,7 +27,7 @@ PAGES = [ROOT / "README.md", *sorted(page for page in ROOT.glob("docs/*.md") if 
 PEER_PACKAGES = {"sae_lens", "circuit_tracer"}  # They are installed only in .peers.
 PEER_ADAPTER = "dictlearn.interop.saebench"  # This module imports a peer, so only its source is checked.
 CONFIG_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
-FILE_SUFFIXES = (".json", ".jsonl", ".html", ".py", ".yaml", ".safetensors")
+FILE_SUFFIXES = (".json", ".jsonl", ".html", ".py", ".yaml", ".safetensors", ".parquet")
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DOTTED_NAME = re.compile(r"(?<![\w./)\]-])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+")
 # The class of each variable that the manual's examples use.
@@ -35,7 +35,10 @@ VARIABLE_CLASSES = {
     "axis": "Axis",
     "batches": "ActivationIterator",
     "circuit": "Circuit",
+    "comparison": "Comparison",
     "dictionary": "Dictionary",
+    "differences": "Differences",
+    "document": "DocumentMatch",
     "features": "Features",
     "features.model": "LanguageModel",
     "features.records": "Records",
