@@ -37,7 +37,7 @@ def run_trial(kind: str, seed: int, directory: Path) -> dict[str, Any]:
     config = dictlearn.load_config(CONFIG_PATH)
     sampler = runpy.run_path(str(RECIPE_PATH))["write_planted_change"](config.model.name, kind, seed, directory)
     paths = {"model.compare": str(directory / "model"), "data.source": str(directory / "text.jsonl")}
-    dictlearn.train(config.override(paths | {"train.seed": seed}), directory / "run")
+    dictlearn.train(dictlearn.load_config(CONFIG_PATH, paths | {"dictionary.seeds": [seed]}), directory / "run")
     differences, planted = dictlearn.Features(directory / "run").rank_differences(), sampler.sample_planted()
     row: dict[str, Any] = {"change": kind, "seed": seed, "findings": len(differences.findings)}
     row["mean divergence"], row["first's"] = (

@@ -26,6 +26,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     width = x.shape[-1]
     if x.numel() > MAX_TRANSPOSED_ROWS * width or len(weight) <= MAX_TRANSPOSED_ROWS or not weight.is_contiguous():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    transposed = torch.ops.mkldnn._linear_pointwise(weight, x.reshape(-1, width), None, "none", [], "")
+    transposed = torch.ops.mkldnn._linear_pointwise(weight, x.reshape(-1, width).contiguous(), None, "none", [], "")
     product = transposed.T.contiguous().view(*x.shape[:-1], -1)
     return product if bias is None else product.add_(bias)

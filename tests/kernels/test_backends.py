@@ -1,9 +1,19 @@
 """Compare every back end with a dense float64 formula. Triton runs on a GPU if available, else in its interpreter."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
-from dictlearn_kernels import AdamScalars, AdamUpdate, DensePattern, KernelDispatcher, LayerConnectivity, SparsePattern
+from dictlearn_kernels import (
+    AdamScalars,
+    AdamUpdate,
+    DensePattern,
+    KernelDispatcher,
+    LayerConnectivity,
+    SparsePattern,
+    linear,
+)
 from dictlearn_kernels.check import find_mismatches
 from dictlearn_kernels.cpu import CpuBackend
 from support import DEVICE
@@ -258,3 +268,11 @@ def test_triton_handles_offsets_beyond_int32():
     assert kernels.backward(pattern, pre, x, weight, connectivity, adam=adam, dots=True).dots.tolist() == [512]
     torch.testing.assert_close(weight[0, -1], torch.full((width,), 0.25, device="cuda"))
     assert not weight[0, :8].any()
+
+
+def test_linear_passes_onednn_no_right_operand_with_gaps(monkeypatch):
+    """Generation reads the last position of each sequence, and with such gaps a product took 11 s instead of 25 ms."""
+    x, weight = torch.randn(8, 7, 16)[:, -1:], torch.randn(100, 16)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", spy := Mock(wraps=torch.ops.mkldnn._linear_pointwise))
+    torch.testing.assert_close(linear(x, weight), x @ weight.T)
+    assert spy.call_args.args[1].is_contiguous()
