@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # A finding's divergence is above both limits. Noise in the weights moves some tokens by several times the mean.
 MIN_DIVERGENCE, MIN_DIVERGENCE_MULTIPLE = 0.5, 10.0  # in nats, and times the mean of all tokens
+MIN_DOCUMENTS = 10  # With fewer, as in one plain text file, the intervals are over passages.
 BATCH_TOKENS = 512  # Both models' logits are in memory.
 DESCRIBED_COUNT = 100  # the rows of the table that have tokens and logit effects
 
@@ -141,6 +142,10 @@ def rank_differences(model: LanguageModel, dictionary: Dictionary, text: HeldOut
     if model.is_edited:
         raise UserError("the ranking describes the unmodified models; leave the intervention context first")
     windows = text.sample_windows(min(dictionary.spec.context, model.max_context), token_count)
+    if len({document for document, _ in windows}) < MIN_DOCUMENTS:
+        windows = [*enumerate(sequence for _, sequence in windows)]
+    if len(windows) < 2:
+        raise UserError(f"{text.name} has {len(windows)} passages; expected at least 2, for the intervals")
     accumulator, collector = ShiftAccumulator(dictionary), ExampleCollector(dictionary.spec.features)
     batches = [*batch_by_length([len(sequence.ids) for _, sequence in windows], BATCH_TOKENS)]
     for batch in ProgressBar("Comparing the models", batches, unit="batch"):
@@ -152,7 +157,5 @@ def rank_differences(model: LanguageModel, dictionary: Dictionary, text: HeldOut
         divergences = compute_divergences(encoded.forward.logits, second_logits)
         accumulator.add_batch(encoded, divergences[encoded.keep_mask], documents)
         collector.add_batch(sequences, encoded.to_csr_matrix(), int(encoded.keep_mask.sum()))
-    if (document_count := len({document for document, _ in windows})) < 2:
-        raise UserError(f"{document_count} documents were read from {text.name}; the intervals need at least 2")
     about = RecordsMetadata(dictionary.compute_fingerprint(), text.name, collector.token_count)
     return Differences(Records(model, dictionary, about, collector.get_result()), accumulator.compute_shifts())

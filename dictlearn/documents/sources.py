@@ -1,7 +1,9 @@
 """Read and tokenize the documents of a corpus, or of a list in memory."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from glob import glob
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,6 +83,8 @@ def read_documents(
         token_count: Stop after the document that reaches this many tokens. A corpus is then sampled at random.
     """
     if isinstance(texts, str | Path):
+        if " " in str(texts) and "/" not in str(texts) and not (os.path.exists(texts) or glob(str(texts))):
+            raise UserError(f"there is no file {str(texts)[:60]!r}; to pass one text, put it in a list")
         corpus = open_corpus(str(texts), column)
         verify_tokenizer_metadata(corpus, tokens)
         rows = _read_rows(replace(corpus, unpack_ids=tokens.vocabulary.unpack_row), token_count)

@@ -268,7 +268,7 @@ def test_manual_label_comes_first_and_survives_labelling(labelled, tmp_path):
     assert (texts[0], texts[-1]) == ("my <b>label</b>", "by a model")
     assert "my &lt;b&gt;label" in reopened[node.feature]._repr_html_()
     main(["dashboard", str(features.directory), "--out", str(tmp_path / "dashboard")])
-    assert '["my <b>label</b>"' in (tmp_path / "dashboard/data/index.js").read_text()
+    assert '["my <b>label</b>"' in (tmp_path / "dashboard/data/labels.js").read_text()
 
     other = dictlearn.Feature(0, node.index)
     reopened.set_label(other, "temporary")

@@ -117,6 +117,12 @@ def test_command_ranks_and_confirms_changed_token(changed_run, tmp_path, open_pa
     assert metrics["diff"]["features"][0]["fires_on"] == [CHANGED_TOKEN]
 
 
+def test_one_text_file_is_ranked_by_passage(changed_run, tmp_path):
+    (path := tmp_path / "book.txt").write_text("\n".join(f"New: {text}" for text in read_prose()))
+    differences = Features(changed_run).rank_differences(path, 4000)
+    assert differences.records.get_top_tokens(differences.findings[0].index) == [CHANGED_TOKEN]
+
+
 def test_records_name_both_models_and_second_model_cannot_replace_first(changed_run, pair, tmp_path, open_page):
     pair.gather("builtin:pydoc", 200)
     record, second = pair[FEATURE], pair.model.second

@@ -108,6 +108,7 @@ def test_bad_input_is_refused(features, tiny, tmp_path):
         (lambda: features.compare([], ["a b", "c d"]), "no document"),
         (lambda: features.compare(["a b", ""], ["a b", "c d"]), "the first set has 1 documents"),
         (lambda: features.compare(["a b", None], ["a b", "c d"]), "item 1 is None"),
+        (lambda: features.find_features("One sentence. " * 30), "put it in a list"),
         (lambda: features.find_features(pd.DataFrame({"text": ["a"]})), "its column"),
         (lambda: features.find_documents((0, 1), ["a"], by="cuont"), "'count'"),
         (lambda: features.steer({(0, 0): 1}, unit="peak"), "never active"),
