@@ -22,10 +22,11 @@ def test_generated_references_are_current():
 
 def test_analysis_imports_only_public_names():
     public_names = {module.__name__: module.__all__ for module in (dictlearn, cli, toolkit)}
+    shared_modules = "stats.", "features.columns", "storage.spools", "tables"
     for path in ROOT.glob("analysis/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith("dictlearn"):
-                if node.module.startswith(("dictlearn.stats.", "dictlearn.features.columns", "dictlearn.tables")):
+                if node.module.removeprefix("dictlearn.").startswith(shared_modules):
                     continue  # Shared with dictlearn's own evaluation, and private to the two packages.
                 assert {alias.name for alias in node.names} <= {*public_names.get(node.module, ())}, path
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from dictlearn.progress import ProgressBar
+from dictlearn.cli import ProgressBar
 from dictlearn.stats.intervals import Jackknife
 
 from ..data.chunks import FeatureChunk, count_activations
