@@ -15,7 +15,11 @@ SLOW_FIXTURES = {"pythia_run", "pythia_job"}
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `--dist loadgroup`, send the tests of a slow fixture to one worker, so that it is built once."""
+    """Under `--dist loadgroup`, send the tests of a slow fixture to one worker, so that it is built once.
+
+    They go first, so that the other worker is not idle while they finish.
+    """
+    items.sort(key=lambda item: SLOW_FIXTURES.isdisjoint(item.fixturenames))
     for item in items:
         for name in SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(name))
