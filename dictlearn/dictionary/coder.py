@@ -19,6 +19,7 @@ from .weights import DictionaryWeights
 
 MAX_DENSE_TOKENS = 32  # up to this token count, a dense matmul that reads the weights once is fastest
 MAX_DENSE_ENTRIES = 1 << 24  # pre-activations per chunk, for an activation function that needs all of them
+CPU_BLOCK_FEATURES = 1 << 16  # The CPU kernel takes 2 KB for each feature that it is given.
 
 
 class DictionaryOutput(NamedTuple):
@@ -74,10 +75,23 @@ class SparseCoder(DictionaryWeights):
     def _encode_group(self, x: Tensor, group: int, bandwidth: float) -> Iterator[tuple[Tensor, ...]]:
         """Yield the candidates' indices, [3, entries], and their pre, acts and active for each chunk of raw `x`."""
         inputs = self._normalize(x if self.spec.group_count == 1 else x[:, group : group + 1], group).flatten(1)[None]
-        weight, bias = self.get_weight_matrix("w_enc", group)[None], self.b_enc[group : group + 1].float()
-        function = self._create_activation(self.threshold[group : group + 1], bandwidth)
-        chunk_size = max(1, len(x) if function.is_elementwise else MAX_DENSE_ENTRIES // len(self.shard.features))
-        for start in range(0, len(x), chunk_size):
+        weight, threshold = self.get_weight_matrix("w_enc", group), self.threshold[group : group + 1]
+        is_blocked = x.is_cpu and self._create_activation(threshold).is_elementwise
+        block_size = CPU_BLOCK_FEATURES if is_blocked else len(weight)
+        for first in range(0, len(weight), block_size):
+            block = slice(first, first + block_size)
+            function = self._create_activation(threshold[:, block], bandwidth)
+            bias = self.b_enc[group : group + 1, block].float()
+            for token, feature, *values in self._encode_block(inputs, weight[None, block], bias, function):
+                yield torch.stack([token, torch.full_like(token, group), feature + first]), *values
+
+    def _encode_block(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor, function: ActivationFunction
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """Yield each chunk's candidates as tokens, features, pre, acts and active. `inputs` is [1, tokens, width]."""
+        token_count = inputs.shape[1]
+        chunk_size = max(1, token_count if function.is_elementwise else MAX_DENSE_ENTRIES // len(self.shard.features))
+        for start in range(0, token_count, chunk_size):
             chunk, cutoff = inputs[:, start : start + chunk_size].contiguous(), function.get_cutoff()
             if function.is_elementwise and chunk.shape[1] > MAX_DENSE_TOKENS:
                 pattern, pre = self.kernels.encode(chunk, weight, bias, cutoff)
@@ -87,14 +101,18 @@ class SparseCoder(DictionaryWeights):
                 pattern, pre = pattern.select_entries(pre > pattern.gather_by_feature(cutoff), pre)
             entries, *values = function.activate(pattern, pre)
             assert isinstance(entries, SparsePattern)
-            yield torch.stack([entries.row + start, torch.full_like(entries.row, group), entries.column]), *values
+            yield entries.row + start, entries.column, *values
 
     @torch.no_grad()
     def _encode_entries(self, x: Tensor, bandwidth: float) -> list[Tensor]:
-        """Concatenate `_encode_group` over the groups."""
+        """Concatenate `_encode_group` over the groups, sorted by group, token and feature."""
         chunks = [(x.new_empty(3, 0, dtype=torch.long), *x.new_empty(3, 0))]
         chunks += [chunk for group in range(self.spec.group_count) for chunk in self._encode_group(x, group, bandwidth)]
-        return [torch.cat(parts, -1) for parts in zip(*chunks)]
+        entries = [torch.cat(parts, -1) for parts in zip(*chunks)]
+        if len(self.shard.features) <= CPU_BLOCK_FEATURES:
+            return entries
+        order = (entries[0][1] * len(x) + entries[0][0]).argsort(stable=True)
+        return [tensor[..., order] for tensor in entries]
 
     def _build_pattern(self, indices: Tensor, token_count: int) -> SparsePattern:
         (token, group, feature), (group_count, feature_count) = indices, self.b_enc.shape

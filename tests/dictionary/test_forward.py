@@ -72,3 +72,19 @@ def test_registered_activation_trains_saves_and_encodes(tmp_path, monkeypatch):
     torch.testing.assert_close(
         dictionary.build_feature_encoder(0, [3])(x[:, 0]), expected[:, [3]], atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 3}])
+@pytest.mark.parametrize("token_count", [5, 50])
+def test_encoding_in_blocks_of_features_changes_nothing(options, token_count, monkeypatch):
+    def compute_results():
+        dictionary = create_random_dictionary(**options)
+        output = dictionary(x)
+        (output.reconstruction.square().sum() + output.l0).backward()
+        acts = dictionary.encode(x)
+        return acts.indices(), acts.values(), output.reconstruction, dictionary.w_enc.grad
+
+    x = torch.randn(token_count, 3, 16, generator=torch.Generator().manual_seed(0))
+    expected = compute_results()
+    monkeypatch.setattr("dictlearn.dictionary.coder.CPU_BLOCK_FEATURES", 7)
+    torch.testing.assert_close(compute_results(), expected, atol=1e-3, rtol=1e-4)
