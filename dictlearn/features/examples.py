@@ -119,7 +119,7 @@ class CollectedExamples(NamedTuple):
 
 
 class ExampleCollector:
-    """Accumulates histograms, top examples and uniformly sampled examples. The order of the batches does not matter."""
+    """Accumulates histograms, top examples and uniformly sampled examples. The order of batches only breaks ties."""
 
     def __init__(self, feature_count: int) -> None:
         self.feature_count = feature_count

@@ -44,7 +44,7 @@ class StreamPosition(NamedTuple):
 
 
 class GatheringJob:
-    """Collects the records of every feature. The result does not depend on the number of ranks, or on stops.
+    """Collects the records of every feature. Stops and the number of ranks affect only how ties are broken.
 
     Args:
         open_batches: Returns the text's batches, the same on each call and rank, and its display name.
