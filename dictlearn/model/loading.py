@@ -84,6 +84,15 @@ def get_hub_commit(name: str, revision: str | None) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else revision
 
 
+def _has_pinned_weights(name: str, revision: str | None) -> bool:
+    """Return whether `revision` is a Hub commit whose single weights file is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not re.fullmatch(r"[0-9a-f]{40}", revision or "") or not get_hub_commit(name, revision):
+        return False
+    return isinstance(try_to_load_from_cache(name, "model.safetensors", revision=revision), str)
+
+
 def _get_auto_class(transformers: Any, architecture: Any) -> Any:
     """Some multimodal models, such as Mistral 3, have no text-only class."""
     is_multimodal = type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -106,6 +115,7 @@ def load_module(name: str, revision: str | None, dtype: str, device: torch.devic
             device_map=device if is_quantized else None,
             trust_remote_code=False,
             output_loading_info=True,
+            local_files_only=_has_pinned_weights(name, revision),  # Otherwise each load asks the Hub for an adapter.
         )
     if loading_info["missing_keys"]:  # transformers would leave them randomly initialized.
         raise UserError(
