@@ -108,6 +108,7 @@ def load_module(name: str, revision: str | None, dtype: str, device: torch.devic
     with _wrap_load_failure(f"the model {name!r} (model.name)") as transformers:
         architecture = load_architecture(name, revision)
         is_quantized = getattr(architecture, "quantization_config", None) is not None  # and so may not be movable
+        is_downloaded = _has_pinned_weights(name, revision)
         module, loading_info = _get_auto_class(transformers, architecture).from_pretrained(
             name,
             revision=revision,
@@ -115,7 +116,8 @@ def load_module(name: str, revision: str | None, dtype: str, device: torch.devic
             device_map=device if is_quantized else None,
             trust_remote_code=False,
             output_loading_info=True,
-            local_files_only=_has_pinned_weights(name, revision),  # Otherwise each load asks the Hub for an adapter.
+            local_files_only=is_downloaded,  # Otherwise, with peft installed, each load asks the Hub for an adapter.
+            adapter_kwargs={"local_files_only": is_downloaded},
         )
     if loading_info["missing_keys"]:  # transformers would leave them randomly initialized.
         raise UserError(
