@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> None:
             feature: differences.confirm(feature) for feature in differences.findings[: max(0, arguments.confirm)]
         }
         names = [features.model.get_model(index).name for index in (0, 1)]
-        tested = {feature: each._asdict() | {"confirmed": each.confirmed} for feature, each in effects.items()}
+        tested = {feature: effect._asdict() | {"confirmed": effect.confirmed} for feature, effect in effects.items()}
         write_json(staging / JSON_NAME, to_json_value({"models": names, "effects": tested} | differences.to_json(), 6))
         page = Page(f"{TITLE} {names[0]} and {names[1]}")
         add_differences(page, differences, effects)

@@ -66,8 +66,12 @@ class TextSampler:
     """Samples sentences of the State of the Union addresses, with or without the change `kind`."""
 
     def __init__(self, kind: str, seed: int) -> None:
-        sentences = (each for text in open_corpus("builtin:sotu") for each in re.findall(r"[A-Z][^.]+\.", str(text)))
-        self.sentences = [*dict.fromkeys(" ".join(each.split()) for each in sentences if 60 < len(each) < 140)]
+        sentences = (
+            sentence for text in open_corpus("builtin:sotu") for sentence in re.findall(r"[A-Z][^.]+\.", str(text))
+        )
+        self.sentences = [
+            *dict.fromkeys(" ".join(sentence.split()) for sentence in sentences if 60 < len(sentence) < 140)
+        ]
         self.plant, self.seed, self.rng = CHANGES.get(kind, plant_trigger), seed, np.random.default_rng(seed)
 
     def sample_plain(self) -> str:

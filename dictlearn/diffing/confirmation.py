@@ -59,7 +59,7 @@ def _prepare_texts(
     """Return the sequences in which `feature` fires, each cut after its scored tokens."""
     all_acts = compute_activations(model, dictionary, sequences, None).of(feature)
     texts = []
-    for sequence, acts in zip(sequences, np.split(all_acts, np.cumsum([len(each.ids) for each in sequences]))):
+    for sequence, acts in zip(sequences, np.split(all_acts, np.cumsum([len(item.ids) for item in sequences]))):
         if acts.any():
             ids = sequence.ids[: acts.argmax() + SCORED_TOKENS]
             scored_mask = torch.arange(len(ids)) >= int(acts.argmax())

@@ -44,7 +44,7 @@ class Differences:
     @cached_property
     def _lower_bounds(self) -> np.ndarray:
         """The lower ends of the intervals of the shift and of the divergence, [2, features]; 0 if unknown."""
-        return np.nan_to_num([each.value - each.error for each in self.shifts[:2]]).clip(0)
+        return np.nan_to_num([estimate.value - estimate.error for estimate in self.shifts[:2]]).clip(0)
 
     @cached_property
     def _is_finding(self) -> np.ndarray:

@@ -93,8 +93,8 @@ class Comparison:
     @property
     def summary(self) -> str:
         first, second = (
-            f"{each.name} ({len(each.lengths):,} documents, median {np.median(each.lengths):,.0f} tokens)"
-            for each in self.sets
+            f"{name} ({len(lengths):,} documents, median {np.median(lengths):,.0f} tokens)"
+            for name, lengths, *_ in self.sets
         )
         finding_count = int((self.q_values <= FALSE_DISCOVERY_RATE).sum())
         text = (
@@ -119,7 +119,10 @@ class Comparison:
         layers, indices = split_columns(self.spec, self.columns)
         table = {"layer": layers, "feature": indices, "higher_in": np.where(self.z > 0, *SET_NAMES)}
         for field in "rate", "document_share", "mean":
-            table |= {f"{key}_{field}": getattr(each, field)[self.columns] for key, each in zip(SET_NAMES, self.sets)}
+            table |= {
+                f"{key}_{field}": getattr(documents, field)[self.columns]
+                for key, documents in zip(SET_NAMES, self.sets)
+            }
         excerpts = np.full(len(self.columns), None)
         excerpts[: len(self.examples)] = [matches[0].excerpt if matches else None for matches in self.examples.values()]
         return DataFrame(table | {"z": self.z, "p_value": self.p_values, "q_value": self.q_values, "example": excerpts})
@@ -134,7 +137,9 @@ class Comparison:
         table = self.table()
         table.to_parquet(directory / TABLE_NAME)
         findings = table[table.q_value <= FALSE_DISCOVERY_RATE]
-        page = build_page([each.name for each in self.sets], self.summary, findings, self.examples, self.labels)
+        page = build_page(
+            [documents.name for documents in self.sets], self.summary, findings, self.examples, self.labels
+        )
         page.write(directory / "report.html", charts=False)
 
 
@@ -147,7 +152,7 @@ def compare_documents(
 ) -> Comparison:
     """Test every feature for a difference between the two sets of pooled chunks in `spools`."""
     sets = [_summarize_set(spec, name, spool) for name, spool in zip(names, spools)]
-    lengths = np.concatenate([each.lengths for each in sets])
+    lengths = np.concatenate([documents.lengths for documents in sets])
     test = AssociationTest(np.arange(len(lengths)) < len(sets[0].lengths), np.log(lengths) * control_length)
     with report_wait("Testing features"), Spool(_iterate_outcomes(spec, spools)) as outcomes:
         z, log_p_values = test.run(transpose_on_disk(outcomes, spec.group_count * spec.features))

@@ -199,7 +199,7 @@ class LanguageModel:
                 model = cls.load(name, first.revision if name == first.name else None, first.dtype, device, second)
             else:
                 model = cls(override, second=second)
-        if fingerprints[1:] and [each.has_same_weights(model.fingerprint) for each in fingerprints] == [False, True]:
+        if fingerprints[1:] and [saved.has_same_weights(model.fingerprint) for saved in fingerprints] == [False, True]:
             raise UserError(
                 f"{model.name} is this diff's second model, but the argument `model` replaces its first. Omit it, "
                 'and pass model="second" to steer, logits, generate and the other calls'

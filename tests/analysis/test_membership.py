@@ -177,7 +177,7 @@ def test_search_in_blocks_equals_search_of_all_features(label_batches, monkeypat
         planted = {"break_predictor": WRAPPED_FEATURES["break_predictor"]}
         decoys = [*WRAPPED_FEATURES["boundary"], *DECOYS[::4], lambda y, *_: np.zeros(len(y["token"]))]
         result = find_members(label_batches[WRAPPED], planted, decoys, 0)[2]["break_predictor"]
-        return result.tuned_columns, [(each.column, each.failure, round(each.effect, 6)) for each in result.candidates]
+        return result.tuned_columns, [(item.column, item.failure, round(item.effect, 6)) for item in result.candidates]
 
     expected = list_results()
     monkeypatch.setattr("analysis.families.membership.BLOCK_SIZE", 12)

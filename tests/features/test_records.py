@@ -123,8 +123,10 @@ def stop_gathering(arguments, batch_count, monkeypatch):
 def assert_equal_records(actual, expected):
     """Top examples are compared by activation, since passages that start with the same token have equal ones."""
     assert actual.about == expected.about
-    np.testing.assert_allclose(*(np.sort(each.collected.examples["top"].scores) for each in (actual, expected)), 1e-5)
-    sampled = [list_locations(each.collected)[each.feature_count :] for each in (actual, expected)]
+    np.testing.assert_allclose(
+        *(np.sort(records.collected.examples["top"].scores) for records in (actual, expected)), 1e-5
+    )
+    sampled = [list_locations(records.collected)[records.feature_count :] for records in (actual, expected)]
     assert sampled[0] == sampled[1]
     assert np.array_equal(actual.count_activations(), expected.count_activations())
 
